@@ -1,0 +1,3 @@
+from pgthrottle.cli import main
+
+main()

@@ -1,0 +1,210 @@
+"""Starting jobs and seeing them through: upsert, update, delete and run."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeAlias, Unpack
+
+from pgthrottle.database import Connection, long_query, session, value
+from pgthrottle.errors import Cancelled, ConnectionFailed, Error, Interrupted
+from pgthrottle.options import (
+    Interval,
+    JobOptions,
+    UpdateOptions,
+    UpsertOptions,
+    check_options,
+    invocation,
+    seconds,
+)
+from pgthrottle.sqltext import check_fragment
+from pgthrottle.status import Status, find, no_such_job
+
+OnProgress: TypeAlias = Callable[[Status], None]
+
+# A running CALL reports no table statistics, so autovacuum sees its writes only when it returns.
+RENEW_AFTER = timedelta(minutes=3)
+# Calls in a row that may hit statement_timeout without committing anything.
+MAX_STALLS = 3
+
+_QUERY_CANCELED = "57014"
+
+
+def upsert(
+    conn: Connection,
+    source: str,
+    target: str,
+    *,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[UpsertOptions],
+) -> Status:
+    """Insert the new rows of `source` into `target` and update the changed ones."""
+    check_fragment("order_by", options.get("order_by"))
+    known = UpsertOptions.__optional_keys__
+    return _start(conn, "upsert", target, [source, target], options, known, on_progress)
+
+
+def update(
+    conn: Connection,
+    target: str,
+    assign: str,
+    filter: str | None = None,
+    *,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[UpdateOptions],
+) -> Status:
+    """Apply `assign`, a SET list, once to each row of `target` that matches `filter`."""
+    check_fragment("assign", assign)
+    check_fragment("filter", filter)
+    known = UpdateOptions.__optional_keys__ | {"filter"}
+    named = {**options, "filter": filter}
+    return _start(conn, "update", target, [target, assign], named, known, on_progress)
+
+
+def delete(
+    conn: Connection,
+    target: str,
+    filter: str,
+    *,
+    archive_to: str | None = None,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[JobOptions],
+) -> Status:
+    """Delete the rows of `target` that match `filter`, or move them to `archive_to`."""
+    check_fragment("filter", filter)
+    known = JobOptions.__optional_keys__ | {"archive_to"}
+    named = {**options, "archive_to": archive_to}
+    return _start(conn, "delete", target, [target, filter], named, known, on_progress)
+
+
+def run(
+    conn: Connection,
+    job: str,
+    *,
+    max_runtime: Interval | None = None,
+    on_progress: OnProgress | None = None,
+) -> Status:
+    """Go on with a saved job, or run it again if it is done."""
+    with session(conn, commits=True):
+        return _Runner(conn, job, on_progress).finish("run", [job], {"max_runtime": max_runtime})
+
+
+def job_name(conn: Connection, kind: str, target: str) -> str:
+    """The name that a job gets when it is given none."""
+    return str(value(conn, *invocation("SELECT", "job_name", [kind, target], {})))
+
+
+def _start(
+    conn: Connection,
+    kind: str,
+    target: str,
+    arguments: Sequence[str],
+    options: Mapping[str, Any],
+    known: frozenset[str],
+    on_progress: OnProgress | None,
+) -> Status:
+    with session(conn, commits=True):
+        check_options(conn, options, known)
+        job = options.get("job") or job_name(conn, kind, target)
+        runner, procedure = _Runner(conn, job, on_progress), f"throttled_{kind}"
+        if options.get("dry_run") or options.get("schedule") is not None:
+            runner.call(procedure, arguments, options)
+            return runner.status(dry_run=bool(options.get("dry_run")))
+        return runner.finish(procedure, arguments, options)
+
+
+def _position(status: Status | None) -> object:
+    """What changes whenever a call commits a step."""
+    return status and (status.run, status.phase, status.rows_read, status.last_commit_at)
+
+
+@dataclass
+class _Runner:
+    """Makes as many CALLs as one job needs."""
+
+    conn: Connection
+    job: str
+    on_progress: OnProgress | None
+
+    def call(self, procedure: str, arguments: Sequence[str], options: Mapping[str, Any]) -> None:
+        long_query(self.conn, *invocation("CALL", procedure, arguments, options), self._report)
+
+    def status(self, *, dry_run: bool = False) -> Status:
+        found = find(self.conn, self.job, dry_run=dry_run)
+        if found is None:
+            raise no_such_job(self.job)
+        return found
+
+    def finish(
+        self, procedure: str, arguments: Sequence[str], options: Mapping[str, Any]
+    ) -> Status:
+        """Call until the job is done or `max_runtime` is used up."""
+        limit = options.get("max_runtime")
+        left = float("inf") if limit is None else seconds(self.conn, "max_runtime", limit)
+        deadline = time.monotonic() + left
+        before, stalls, begun = find(self.conn, self.job), 0, False
+        while True:
+            span = timedelta(seconds=min(left, RENEW_AFTER.total_seconds()))
+            timeout = self._attempt(procedure, arguments, {**options, "max_runtime": span})
+            now = find(self.conn, self.job)
+            moved = _position(now) != _position(before)
+            # Until the first call has taken hold, the status is that of an earlier run.
+            begun = begun or moved or timeout is None
+            left = deadline - time.monotonic()
+            if begun:
+                if now is None:
+                    raise no_such_job(self.job)
+                if _is_over(now) or left < 0.001:
+                    return now
+                procedure, arguments, options = "run", [self.job], {"resume_only": True}
+            waiting = now is not None and now.state == "paused"
+            stalls = 0 if timeout is None or moved or waiting else stalls + 1
+            if timeout and (stalls >= MAX_STALLS or left < 0.001):
+                raise Interrupted(
+                    f'job "{self.job}" makes no progress within statement_timeout',
+                    detail=(now and now.reason) or timeout.message,
+                    hint="Raise statement_timeout or remove what holds the job up, then try again.",
+                    sqlstate=_QUERY_CANCELED,
+                ) from timeout
+            before = now
+
+    def _attempt(
+        self, procedure: str, arguments: Sequence[str], options: Mapping[str, Any]
+    ) -> Error | None:
+        """Make one call. Return the error if statement_timeout ended it; raise any other."""
+        started = time.monotonic()
+        try:
+            self.call(procedure, arguments, options)
+        except Error as error:
+            canceled = error.sqlstate == _QUERY_CANCELED
+            if canceled and self._timed_out(error, time.monotonic() - started):
+                return error
+            if canceled or isinstance(error, ConnectionFailed):
+                raise Interrupted(
+                    f'job "{self.job}" was interrupted: {error.message}',
+                    detail=error.detail,
+                    hint="Committed chunks are kept. Run it again to resume.",
+                    sqlstate=error.sqlstate,
+                ) from error
+            raise
+        return None
+
+    def _timed_out(self, error: Error, elapsed: float) -> bool:
+        """Tell a timeout from pg_cancel_backend. Postgres's own message may be translated."""
+        if "statement_timeout" in error.message:
+            return True
+        setting = "SELECT setting FROM pg_catalog.pg_settings WHERE name = 'statement_timeout'"
+        return 0 < int(value(self.conn, setting)) <= elapsed * 1000
+
+    def _report(self, row: str) -> None:
+        if self.on_progress:
+            self.on_progress(Status.from_json(row))
+
+
+def _is_over(status: Status) -> bool:
+    """Whether the job is done. Raises if another session ended it between two calls."""
+    if status.state == "cancelled":
+        raise Cancelled(f'job "{status.job}" was cancelled', sqlstate="TH204")
+    if status.state == "failed":
+        raise Error(status.error or f'job "{status.job}" failed', sqlstate=status.error_code)
+    return status.state in ("done", "scheduled")
