@@ -1,0 +1,91 @@
+"""The benchmark's command line."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.markdown import Markdown
+
+from bench import charts, results
+from bench.lab import open_lab
+from bench.publish import publish
+from bench.runner import play
+from bench.scenes import SCENES
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = click.Path(file_okay=False, path_type=Path)
+POSITIVE = click.FloatRange(0, min_open=True)
+WINDOW = 3.0
+
+
+def _names(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []
+
+
+@click.command(epilog=f"Scenes: {', '.join(SCENES)}.")
+@click.option("--scenes", callback=_names, metavar="A,B", help="Only these scenes.")
+@click.option("--contenders", callback=_names, metavar="X,Y", help="Only these, and baselines.")
+@click.option("--rounds", type=click.IntRange(1), help="Rounds a scene, instead of its own number.")
+@click.option("--window", type=POSITIVE, default=WINDOW, help="Seconds a trial under load lasts.")
+@click.option("--scale", type=POSITIVE, default=1.0, help="Multiply the tables' sizes by this.")
+@click.option("--out", type=FOLDER, help="Folder of results.")
+@click.option("--chunks", type=FOLDER, help="Save each trial's pgthrottle.chunks here, as CSV.")
+@click.option("--show", is_flag=True, help="Measure nothing: print the saved results.")
+@click.option("--docs", is_flag=True, help="Measure nothing: write them to docs/benchmark.md.")
+def main(
+    scenes: list[str],
+    contenders: list[str],
+    rounds: int | None,
+    window: float,
+    scale: float,
+    out: Path | None,
+    chunks: Path | None,
+    show: bool,
+    docs: bool,
+) -> None:
+    """Measure pgthrottle and its alternatives on a throw-away server.
+
+    Results go to bench/results, where a scene replaces only its own. With --contenders, --rounds,
+    --window or --scale they go to build/bench.
+    """
+    if unknown := [name for name in scenes if name not in SCENES]:
+        raise click.UsageError(f"no scene {', '.join(unknown)}; choose from {', '.join(SCENES)}")
+    chosen = [SCENES[name] for name in scenes or SCENES]
+    is_standard = not contenders and (rounds, window, scale) == (None, WINDOW, 1)
+    out = out or ROOT / ("bench/results" if is_standard else "build/bench")
+    if docs:
+        publish(results.read(out, SCENES.values()), ROOT / "docs/benchmark.md")
+        return
+    if show:
+        played = results.read(out, chosen)
+    else:
+        with open_lab(scale, window, chunks) as lab:
+            played = [
+                (
+                    scene,
+                    play(
+                        lab, scene, rounds or scene.rounds, contenders, out / f"{scene.name}.json"
+                    ),
+                )
+                for scene in chosen
+            ]
+        charts.draw({s.name: result for s, result in results.read(out, SCENES.values())}, out)
+    measured = {sample["contender"] for _, result in played for sample in result.samples}
+    if absent := [name for name in contenders if name not in measured]:
+        click.echo(f"These scenes have no contender {', '.join(absent)}.", err=True)
+    tables = [
+        f"{scene.title}\n\n{results.figures_table(scene, result)}" for scene, result in played
+    ]
+    text = "\n\n".join([*tables, results.targets_table(played), results.tally(played)])
+    console = Console()
+    if console.is_terminal:
+        console.print(Markdown(text))
+    else:
+        click.echo(text)
+    click.echo(f"Results and charts are in {out}.", err=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""What a scene is: trials that give figures, and targets that judge them."""
+
+from __future__ import annotations
+
+import operator
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from bench.lab import Lab
+
+Figures = dict[str, Any]
+"""What one trial measured. A sample is this plus `round`, `variant` and `contender`."""
+
+_COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One contender in one variant of a scene. A baseline runs whatever --contenders says."""
+
+    variant: str
+    contender: str
+    measure: Callable[[], Figures]
+    baseline: bool = False
+
+
+class Ref(NamedTuple):
+    """One figure of one trial."""
+
+    variant: str
+    contender: str
+    figure: str
+
+    def by_round(self, samples: Sequence[Figures]) -> dict[int, float]:
+        return {
+            sample["round"]: sample[self.figure]
+            for sample in samples
+            if (sample["variant"], sample["contender"]) == (self.variant, self.contender)
+            and sample.get(self.figure) is not None
+        }
+
+
+class Spread(NamedTuple):
+    """A figure over the rounds: the value that counts, the lowest and the highest."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> Spread | None:
+        ordered = sorted(values)
+        return cls(statistics.median(ordered), ordered[0], ordered[-1]) if ordered else None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A limit on a figure, or on its ratio to the figure `over` of the same round.
+
+    The median of the rounds counts; if `pooled`, their sum (or the ratio of their sums).
+    """
+
+    text: str
+    figure: Ref
+    sign: Literal[">=", ">", "<=", "<"]
+    limit: float
+    over: Ref | None = None
+    pooled: bool = False
+
+    def measured(self, samples: Sequence[Figures]) -> Spread | None:
+        above = self.figure.by_round(samples)
+        below = self.over.by_round(samples) if self.over else dict.fromkeys(above, 1.0)
+        rounds = [number for number in above if below.get(number)]
+        spread = Spread.of(above[number] / below[number] for number in rounds)
+        if spread and self.pooled:
+            divisor = sum(below[number] for number in rounds) if self.over else 1
+            return spread._replace(value=sum(above[number] for number in rounds) / divisor)
+        return spread
+
+    def verdict(self, samples: Sequence[Figures]) -> str:
+        spread = self.measured(samples)
+        if spread is None:
+            return "not measured"
+        return "met" if _COMPARE[self.sign](spread.value, self.limit) else "missed"
+
+
+@dataclass(frozen=True)
+class Scene:
+    """`trials` is called at the start of each round; `columns` maps figures to headings."""
+
+    name: str
+    title: str
+    trials: Callable[[Lab], Iterable[Trial]]
+    columns: Mapping[str, str]
+    targets: Sequence[Target] = ()
+    rounds: int = 5

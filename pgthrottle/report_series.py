@@ -1,0 +1,84 @@
+"""A run's history as amounts over time: rows done, and sleep by cause."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pgthrottle.database import Connection, query
+from pgthrottle.status import Status
+
+# The timeline covers the whole run thinly, and chunks its end in full. Times are read as numbers
+# because psycopg cannot read them under every DateStyle.
+_HISTORY = """
+    SELECT DISTINCT ON (chunk) extract(epoch FROM at)::float8, sleep_ms + wait_ms, cause,
+           total_rows, total_slept_ms, observed_ms, ema_ms, target_ms
+    FROM (TABLE pgthrottle.timeline UNION ALL TABLE pgthrottle.chunks) history
+    WHERE job = %s AND owner = %s AND run = %s
+    ORDER BY chunk"""
+
+
+class Point(NamedTuple):
+    """One chunk. It ended at `at` (Unix time), and the job then slept for `rest_ms`."""
+
+    at: float
+    rest_ms: float
+    cause: str | None
+    total_rows: int
+    total_slept_ms: float
+    observed_ms: float | None
+    ema_ms: float | None
+    target_ms: float | None
+
+
+class Span(NamedTuple):
+    """An amount spread evenly between two moments."""
+
+    start: float
+    end: float
+    amount: float
+
+
+@dataclass
+class Series:
+    """A run's rows, and its seconds of sleep by cause, from `start` to `end` (Unix time)."""
+
+    start: float
+    end: float
+    points: Sequence[Point]
+    rows: list[Span]
+    sleeps: dict[str | None, list[Span]]
+
+
+def series(start: float, points: Sequence[Point]) -> Series:
+    """Spread out what the totals gained from each point to the next."""
+    result = Series(start, start, points, [], {})
+    rows, slept_ms = 0, 0.0
+    for point in points:
+        at = max(point.at, result.end + 1e-6)
+        end = at + point.rest_ms / 1000
+        result.rows.append(Span(result.end, at, point.total_rows - rows))
+        # Chunks that were thinned out are taken to have slept for the cause of the next one kept.
+        thinned_ms = point.total_slept_ms - slept_ms - point.rest_ms
+        for span in (Span(result.end, at, thinned_ms / 1000), Span(at, end, end - at)):
+            if span.amount > 1e-6:
+                result.sleeps.setdefault(point.cause, []).append(span)
+        result.end, rows, slept_ms = end, point.total_rows, point.total_slept_ms
+    return result
+
+
+def read_series(conn: Connection, status: Status) -> Series | None:
+    """The history of the run that `status` describes, or None if it has none yet."""
+    points = [Point(*row) for row in query(conn, _HISTORY, [status.job, status.owner, status.run])]
+    if not points or status.started_at is None:
+        return None
+    return series(status.started_at.timestamp(), points)
+
+
+def per_second(spans: Iterable[Span], start: float, end: float) -> float:
+    """The amount that falls between two moments, per second."""
+    inside = sum(
+        span.amount * (min(end, span.end) - max(start, span.start)) / (span.end - span.start)
+        for span in spans
+        if span.start < end and start < span.end
+    )
+    return inside / (end - start)
