@@ -1,0 +1,267 @@
+"""Fixtures: one throw-away server per test process, and a fresh database per test."""
+
+import csv
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, settings
+from psycopg.sql import SQL, Identifier
+from pytest_postgresql import factories
+
+import pgthrottle
+from pgthrottle.sandbox import Server
+from support import scalar
+
+ROOT = Path(__file__).parent.parent
+
+# Commits still reach the kernel before they return, so a crash of the server loses none.
+FAST = {
+    "fsync": "off",
+    "full_page_writes": "off",
+    "shared_buffers": "64MB",
+    "timezone": "UTC",
+}
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+_role_numbers = itertools.count(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_default_server(tmp_path_factory):
+    """A connection that names no server finds an empty folder, never the developer's database."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if re.match("PG(?!THROTTLE)", name):
+                patch.delenv(name)
+        patch.setenv("PGHOST", str(tmp_path_factory.mktemp("no-server")))
+        yield
+
+
+def _create_app_role(server):
+    with server.connect() as admin:
+        admin.execute("CREATE ROLE app LOGIN")
+        if server.version < 15:  # Give schema public the rights that it has in later versions.
+            with server.connect("template1") as template:
+                template.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+                template.execute("ALTER SCHEMA public OWNER TO pg_database_owner")
+
+
+def _give_to_app(admin):
+    admin.execute(SQL("ALTER DATABASE {} OWNER TO app").format(Identifier(admin.info.dbname)))
+
+
+def _install_as_app(*, host, port, dbname, **_):
+    where = {"host": host, "port": port, "dbname": dbname, "autocommit": True}
+    with psycopg.connect(user="postgres", **where) as admin:
+        _give_to_app(admin)
+    with psycopg.connect(user="app", **where) as conn:
+        pgthrottle.install(conn)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server(FAST) as server:
+        _create_app_role(server)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _cluster(server):
+    """The server, as pytest-postgresql wants it described."""
+    return SimpleNamespace(
+        host=server.host,
+        port=server.port,
+        user="postgres",
+        password=None,
+        options="",
+        maintenance_dbname="postgres",
+        template_dbname=None,
+    )
+
+
+_empty_template = factories.postgresql_noproc(dbname="empty", depends_on="_cluster")
+_installed_template = factories.postgresql_noproc(
+    dbname="installed", depends_on="_cluster", load=[_install_as_app]
+)
+_empty_admin = factories.postgresql("_empty_template")
+_installed_admin = factories.postgresql("_installed_template")
+
+
+def _claim(admin):
+    admin.autocommit = True
+    _give_to_app(admin)
+    name = admin.info.dbname
+    admin.close()
+    return name
+
+
+@pytest.fixture
+def _empty_name(_empty_admin):
+    return _claim(_empty_admin)
+
+
+@pytest.fixture
+def _installed_name(_installed_admin):
+    return _claim(_installed_admin)
+
+
+@pytest.fixture
+def dbname(request):
+    """The test's database: that of `db`, unless the test uses only `empty_db`."""
+    empty = "empty_db" in request.fixturenames and "db" not in request.fixturenames
+    return request.getfixturevalue("_empty_name" if empty else "_installed_name")
+
+
+@pytest.fixture
+def connect(server, dbname):
+    """Open more autocommit connections to the test's database. `postgres` is the superuser."""
+    opened = []
+
+    def connect(user="app", dbname=dbname):
+        opened.append(server.connect(dbname, user))
+        return opened[-1]
+
+    yield connect
+    # A connection that another thread is using must fail before it can be closed safely.
+    busy = [conn for conn in opened if conn.lock.locked() and not conn.closed]
+    if busy:
+        with server.connect() as admin:
+            for conn in busy:
+                admin.execute("SELECT pg_terminate_backend(%s)", [conn.pgconn.backend_pid])
+    for conn in opened:
+        with conn.lock:
+            conn.close()
+
+
+@pytest.fixture
+def db(_installed_name, connect):
+    """A connection as `app`, which is no superuser, owns the database and installed pgthrottle."""
+    return connect(dbname=_installed_name)
+
+
+@pytest.fixture
+def empty_db(_empty_name, connect):
+    """Like `db`, with nothing installed."""
+    return connect(dbname=_empty_name)
+
+
+@pytest.fixture
+def dsn(server, dbname):
+    return server.conninfo(dbname, "app")
+
+
+@pytest.fixture
+def make_role(server):
+    """Create a login role with no privileges, and return its name."""
+
+    def make_role(prefix="role"):
+        name = f"{prefix}{next(_role_numbers)}"
+        with server.connect() as admin:
+            admin.execute(SQL("CREATE ROLE {} LOGIN").format(Identifier(name)))
+        return name
+
+    return make_role
+
+
+def _client(server, dbname, *command):
+    def run(*args, user="app", env=None, **options):
+        defaults = {"capture_output": True, "text": True, "timeout": 120}
+        if "input" not in options:
+            defaults["stdin"] = subprocess.DEVNULL
+        environment = server.env(dbname, user) | (env or {})
+        return subprocess.run([*command, *map(str, args)], env=environment, **defaults | options)
+
+    return run
+
+
+@pytest.fixture
+def psql(server, dbname):
+    """Run psql on the test's database. Takes `user`, extra `env` and `subprocess.run` options."""
+    return _client(server, dbname, server.bindir / "psql", "-X", "-v", "ON_ERROR_STOP=1")
+
+
+@pytest.fixture
+def cli(server, dbname):
+    """Run the pgthrottle command, as `psql` runs psql."""
+    return _client(server, dbname, sys.executable, "-m", "pgthrottle")
+
+
+@pytest.fixture
+def own_server():
+    """Start a private server with pgthrottle installed in database `app` by role `app`."""
+    with ExitStack() as stack:
+
+        def own_server(settings=None):
+            settings = FAST | (settings or {})
+            if "pg_cron" in settings.get("shared_preload_libraries", ""):
+                settings.setdefault("cron.database_name", "app")
+            server = stack.enter_context(Server(settings))
+            _create_app_role(server)
+            with server.connect() as admin:
+                admin.execute("CREATE DATABASE app")
+            _install_as_app(host=server.host, port=server.port, dbname="app")
+            return server
+
+        yield own_server
+
+
+@pytest.fixture(scope="session")
+def require(server):
+    """Skip the test without an extension or `pgbouncer`, whose path is returned."""
+
+    def require(component):
+        if component == "pgbouncer":
+            found = shutil.which(component) or shutil.which(component, path="/usr/sbin")
+        else:
+            with server.connect() as admin:
+                available = "SELECT name FROM pg_available_extensions WHERE name = %s"
+                found = scalar(admin, available, [component])
+        if not found:
+            strict = os.environ.get("PGTHROTTLE_REQUIRE_ALL") == "1"
+            (pytest.fail if strict else pytest.skip)(f"{component} is not installed")
+        return found
+
+    return require
+
+
+@pytest.fixture(scope="session")
+def ourairports():
+    """The folder of OurAirports sample files."""
+    default = ROOT.parent / "shared" / "data" / "ourairports"
+    folder = Path(os.environ.get("PGTHROTTLE_OURAIRPORTS", default))
+    if not (folder / "runways.sql").exists():
+        pytest.skip("no OurAirports data: set PGTHROTTLE_OURAIRPORTS")
+    return folder
+
+
+@pytest.fixture
+def runways(db, ourairports):
+    """Create `airports` and `runways` in `db`, filled with the older revision."""
+    old, new = (ourairports / f"runways-{day}.csv" for day in ("2026-02-23", "2026-08-22"))
+    airports = set()
+    for revision in (old, new):
+        with revision.open(encoding="utf-8", newline="") as file:
+            airports.update(int(row["airport_ref"]) for row in csv.DictReader(file))
+    db.execute((ourairports / "runways.sql").read_text())
+    db.execute("INSERT INTO airports SELECT unnest(%s::int[])", [sorted(airports)])
+    with db.cursor().copy("COPY runways FROM STDIN (FORMAT csv, HEADER)") as copy:
+        copy.write(old.read_bytes())
+    db.execute("ANALYZE airports, runways")
+    return ourairports
