@@ -21,8 +21,11 @@ from pgthrottle.errors import (
     NotInstalled,
     Refused,
 )
+from pgthrottle.health import Problem, check
 from pgthrottle.jobs import delete, run, update, upsert
 from pgthrottle.status import Reject, Status, rejects, status
+from pgthrottle.throttle import Chunk, Throttle
+from pgthrottle.verify import Difference, Verification, verify
 
 with suppress(ImportError):
     from pgthrottle.install import install, uninstall
@@ -36,14 +39,20 @@ with suppress(ImportError):
 __all__ = [
     "AlreadyRunning",
     "Cancelled",
+    "Chunk",
     "ConnectionFailed",
+    "Difference",
     "Error",
     "Interrupted",
     "NotInstalled",
+    "Problem",
     "Refused",
     "Reject",
     "Status",
+    "Throttle",
+    "Verification",
     "cancel",
+    "check",
     "delete",
     "doctor",
     "forget",
@@ -62,4 +71,5 @@ __all__ = [
     "unschedule",
     "update",
     "upsert",
+    "verify",
 ]

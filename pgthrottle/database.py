@@ -38,6 +38,16 @@ def in_transaction(conn: Connection) -> bool:
     return conn.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
 
+def require_idle(conn: Connection) -> None:
+    """Refuse a connection with an open transaction, which is the caller's to end."""
+    if in_transaction(conn):
+        raise Refused(
+            "this connection is inside a transaction, and pgthrottle commits after every chunk",
+            hint="Call conn.commit() or conn.rollback() first, or connect with autocommit=True.",
+            sqlstate="TH002",
+        )
+
+
 @contextmanager
 def autocommit(conn: Connection) -> Iterator[None]:
     """Switch an idle connection to autocommit for the block; leave an open transaction be."""
@@ -74,12 +84,8 @@ def require_installed(conn: Connection) -> None:
 @contextmanager
 def session(conn: Connection, *, commits: bool = False) -> Iterator[None]:
     """Frame one operation of the API. `commits` says that it cannot join a transaction."""
-    if commits and in_transaction(conn):
-        raise Refused(
-            "this connection is inside a transaction, and pgthrottle commits after every chunk",
-            hint="Call conn.commit() or conn.rollback() first, or connect with autocommit=True.",
-            sqlstate="TH002",
-        )
+    if commits:
+        require_idle(conn)
     with autocommit(conn):
         require_installed(conn)
         yield

@@ -17,7 +17,7 @@ from pgthrottle.options import (
     invocation,
     seconds,
 )
-from pgthrottle.sqltext import check_fragment
+from pgthrottle.sqltext import pointing_at
 from pgthrottle.status import Status, find, no_such_job
 
 OnProgress: TypeAlias = Callable[[Status], None]
@@ -39,9 +39,9 @@ def upsert(
     **options: Unpack[UpsertOptions],
 ) -> Status:
     """Insert the new rows of `source` into `target` and update the changed ones."""
-    check_fragment("order_by", options.get("order_by"))
     known = UpsertOptions.__optional_keys__
-    return _start(conn, "upsert", target, [source, target], options, known, on_progress)
+    with pointing_at({"order_by": options.get("order_by")}):
+        return _start(conn, "upsert", target, [source, target], options, known, on_progress)
 
 
 def update(
@@ -54,11 +54,10 @@ def update(
     **options: Unpack[UpdateOptions],
 ) -> Status:
     """Apply `assign`, a SET list, once to each row of `target` that matches `filter`."""
-    check_fragment("assign", assign)
-    check_fragment("filter", filter)
     known = UpdateOptions.__optional_keys__ | {"filter"}
     named = {**options, "filter": filter}
-    return _start(conn, "update", target, [target, assign], named, known, on_progress)
+    with pointing_at({"assign": assign, "filter": filter}):
+        return _start(conn, "update", target, [target, assign], named, known, on_progress)
 
 
 def delete(
@@ -71,10 +70,10 @@ def delete(
     **options: Unpack[JobOptions],
 ) -> Status:
     """Delete the rows of `target` that match `filter`, or move them to `archive_to`."""
-    check_fragment("filter", filter)
     known = JobOptions.__optional_keys__ | {"archive_to"}
     named = {**options, "archive_to": archive_to}
-    return _start(conn, "delete", target, [target, filter], named, known, on_progress)
+    with pointing_at({"filter": filter}):
+        return _start(conn, "delete", target, [target, filter], named, known, on_progress)
 
 
 def run(

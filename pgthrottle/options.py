@@ -58,7 +58,7 @@ _ARGUMENTS_BY_TYPE = {
     "int4": "chunk_size",
     "int8": "max_rejects rows",
     "float8": "target_ms alpha factor max_sleep_ms max_rows_per_second max_missing work_ms",
-    "interval": "max_runtime max_lag max_age",
+    "interval": "max_runtime max_lag max_age stuck_after",
     "text[]": "key columns ignore_standbys reset",
 }
 _TYPES = {name: kind for kind, names in _ARGUMENTS_BY_TYPE.items() for name in names.split()}
@@ -108,11 +108,18 @@ def invocation(
     return statement, [*arguments, *(_adapt(name, given) for name, given in named.items())]
 
 
+def as_list(names: Sequence[str] | None) -> list[str] | None:
+    """Names as psycopg wants an array. One string is one name, not a sequence of letters."""
+    if names is None:
+        return None
+    return [names] if isinstance(names, str) else list(names)
+
+
 def _parameter(name: str) -> sql.Composed:
     return sql.SQL("%s::{}").format(sql.SQL(_TYPES.get(name, "text")))
 
 
 def _adapt(name: str, given: object) -> object:
     if _TYPES.get(name) == "text[]" and isinstance(given, Sequence):
-        return [given] if isinstance(given, str) else list(given)
+        return as_list(given)
     return given

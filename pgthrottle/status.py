@@ -135,6 +135,11 @@ def status(
         return found[0]
 
 
+def listed(conn: Connection, job: str | None, owner: str | None) -> list[Status]:
+    """As `status`, but always a list."""
+    return status(conn, owner=owner) if job is None else [status(conn, job, owner=owner)]
+
+
 def no_such_job(job: str) -> Refused:
     return Refused(
         f'there is no job "{job}"', hint="`pgthrottle status` lists the jobs.", sqlstate="TH010"

@@ -1,0 +1,155 @@
+"""The status command: a table of jobs, once or live, or a check for monitoring."""
+
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import NoReturn
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from pgthrottle import health
+from pgthrottle.cli.common import connect, connection_option, json_option, one_line, print_json, say
+from pgthrottle.cli.common_output import duration, stdout
+from pgthrottle.status import COUNTS, Status, listed
+
+_WATCH_EVERY = 1.0
+_UNWRAPPED = 10_000
+_COLORS = {"running": "green", "paused": "yellow", "interrupted": "yellow", "failed": "red"}
+
+
+def _cell(given: object) -> str:
+    match given:
+        case None:
+            return ""
+        case datetime():
+            return given.isoformat(" ", "seconds")
+        case timedelta():
+            return duration(given)
+        case int():
+            return f"{given:,}"
+        case float():
+            return f"{given:,.1f}"
+        case _:
+            return one_line(str(given))
+
+
+def _remark(job: Status) -> str:
+    if job.state == "failed":
+        return _cell(job.error)
+    if job.reason:
+        return _cell(job.reason)
+    if job.schedule:
+        return _cell(f"scheduled for {job.schedule}")
+    return f"{job.rejected:,} rejected" if job.rejected else ""
+
+
+def _table(jobs: list[Status]) -> RenderableType:
+    if not jobs:
+        return Text("No jobs.")
+    owners = len({job.owner for job in jobs}) > 1
+    figures = [Column(x, justify="right", no_wrap=True) for x in ("%", "rows", "rows/s", "eta")]
+    names = [Column(x, overflow="fold") for x in (["job", "owner"] if owners else ["job"])]
+    state, reason = Column("state", no_wrap=True), Column("reason", overflow="fold")
+    table = Table(*names, state, *figures, reason, box=None, pad_edge=False)
+    # Active jobs first: a live table shows only what fits on the screen.
+    for job in sorted(jobs, key=lambda job: job.state not in _COLORS):
+        table.add_row(
+            *(Text(_cell(name)) for name in (job.job, job.owner)[: len(names)]),
+            Text(job.state, style=_COLORS.get(job.state, "")),
+            "" if job.percent is None else str(int(job.percent)),
+            _cell(job.rows_read),
+            "" if job.rows_per_second is None else _cell(round(job.rows_per_second)),
+            _cell(job.eta),
+            Text(_remark(job)),
+        )
+    return table
+
+
+def _details(job: Status) -> RenderableType:
+    shown = {name: given for name, given in vars(job).items() if given is not None}
+    return Group(
+        *(
+            Text(f"{name:<17}{given if name == 'pid' else _cell(given)}")
+            for name, given in shown.items()
+            if given or name not in COUNTS[1:]
+        )
+    )
+
+
+def _print(jobs: list[Status], *, single: bool, as_json: bool) -> None:
+    if as_json:
+        print_json(jobs[0].to_dict() if single else [job.to_dict() for job in jobs])
+        return
+    view = _details(jobs[0]) if single else _table(jobs)
+    if stdout.is_terminal:
+        stdout.print(view)
+    else:  # One line per job, for grep.
+        lines = stdout.render_lines(view, stdout.options.update_width(_UNWRAPPED), pad=False)
+        say("\n".join("".join(part.text for part in line).rstrip() for line in lines))
+
+
+def _watch(read: Callable[[], list[Status]], as_json: bool, single: bool) -> NoReturn:
+    if stdout.is_interactive and not as_json:
+        with Live(_table(read()), console=stdout, auto_refresh=False) as live:
+            while True:
+                time.sleep(_WATCH_EVERY)
+                live.update(_table(read()), refresh=True)
+    shown = None
+    while True:
+        if (jobs := read()) != shown:
+            _print(jobs, single=single and as_json, as_json=as_json)
+            shown = jobs
+        time.sleep(_WATCH_EVERY)
+
+
+def _print_problems(problems: list[health.Problem], as_json: bool) -> None:
+    if as_json:
+        print_json(
+            [{**p.status.to_dict(), "problem": p.kind, "message": p.message} for p in problems]
+        )
+    else:
+        lines = [one_line(f"{p.status.job}: {p.kind}: {p.message}") for p in problems]
+        say("\n".join(lines) or "No job needs attention.")
+
+
+@click.command()
+@click.argument("job", required=False)
+@click.option("--watch", is_flag=True, help="Keep the table up to date until Ctrl-C.")
+@click.option("--check", is_flag=True, help="Exit 1 for a failed, stuck or overdue job.")
+@click.option("--max-age", metavar="INTERVAL", help="Overdue: no success for this long, as 26h.")
+@click.option(
+    "--stuck-after",
+    metavar="INTERVAL",
+    help=f"Stuck: nothing committed for this long. Default: {health.STUCK_AFTER}.",
+)
+@click.option("--owner", metavar="ROLE", help="Only this role's jobs.")
+@connection_option
+@json_option
+def status(
+    job: str | None,
+    watch: bool,
+    check: bool,
+    max_age: str | None,
+    stuck_after: str | None,
+    owner: str | None,
+    dbname: str | None,
+    as_json: bool,
+) -> None:
+    """Show all jobs, or one in detail."""
+    if watch and check:
+        raise click.UsageError("Give either --watch or --check.")
+    if not check and (max_age, stuck_after) != (None, None):
+        raise click.UsageError("--max-age and --stuck-after go with --check.")
+    with connect(dbname) as conn:
+        if check:
+            stall = stuck_after or health.STUCK_AFTER
+            problems = health.check(conn, job, owner=owner, max_age=max_age, stuck_after=stall)
+            _print_problems(problems, as_json)
+            click.get_current_context().exit(1 if problems else 0)
+        if watch:
+            _watch(lambda: listed(conn, job, owner), as_json, job is not None)
+        _print(listed(conn, job, owner), single=job is not None, as_json=as_json)

@@ -1,0 +1,155 @@
+"""Checking a target against its source, independently of the code that wrote it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeAlias
+
+from psycopg import sql
+
+from pgthrottle.database import Connection, long_query, query, session
+from pgthrottle.errors import Error, Refused, translated
+from pgthrottle.sqltext import check_fragment
+from pgthrottle.verify_catalog import Layout, read_layout
+from pgthrottle.verify_sql import comparison, converter
+
+Duplicates: TypeAlias = Literal["error", "first", "last"]
+Values: TypeAlias = dict[str, str | None]
+
+_SETTINGS = {
+    "extra_float_digits": "3",  # Floats that differ must print differently.
+    "synchronize_seqscans": "off",  # With the next two: rows are read in the order stored.
+    "max_parallel_workers_per_gather": "0",
+    "enable_indexonlyscan": "off",
+    "jit": "off",  # Compiling a wide table's expressions takes longer than running them.
+    "transaction_read_only": "on",
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A sample row. `source` and `target` hold the columns at fault, as text."""
+
+    kind: Literal["missing", "different", "invalid", "extra"]
+    key: Values
+    source: Values
+    target: Values
+    reason: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What verify found. source_rows = same + missing + different + invalid + duplicates."""
+
+    ok: bool
+    source: str
+    target: str
+    key: list[str]
+    columns: list[str]
+    source_rows: int
+    same: int
+    missing: int
+    different: int
+    invalid: int
+    duplicates: int
+    extra: int
+    different_columns: dict[str, int]
+    samples: list[Difference]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def verify(
+    conn: Connection,
+    source: str,
+    target: str,
+    *,
+    key: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    duplicates: Duplicates | None = None,
+    order_by: str | None = None,
+    exact: bool = False,
+    samples: int = 5,
+) -> Verification:
+    """Check that `target` holds every row of `source`, and with `exact` no others.
+
+    The options mean what they mean to `upsert`. Both tables are read in one snapshot.
+    """
+    _check_arguments(duplicates, order_by, samples)
+    with session(conn), translated(), conn.transaction(force_rollback=True):
+        layout = read_layout(conn, source, target, key, columns)
+        _create_converter(conn, layout)
+        for name, setting in _SETTINGS.items():
+            query(conn, "SELECT set_config(%s, %s, true)", [name, setting])
+        statement = comparison(layout, duplicates or "error", order_by, samples)
+        outcomes, by_column, found = (json.loads(x or "{}") for x in long_query(conn, statement)[0])
+    names = ("same", "missing", "different", "invalid", "duplicates")
+    counts = {name: outcomes.get(name, 0) for name in names}
+    extra = outcomes.get("extra", 0)
+    return Verification(
+        ok=not (counts["missing"] or counts["different"] or counts["invalid"] or (exact and extra)),
+        source=layout.source.qualified,
+        target=layout.target.qualified,
+        key=layout.key,
+        columns=[column.name for column in layout.compared],
+        source_rows=sum(counts.values()),
+        extra=extra,
+        different_columns=by_column,
+        samples=[_difference(layout, row, chosen=duplicates in ("first", "last")) for row in found],
+        **counts,
+    )
+
+
+def _check_arguments(duplicates: str | None, order_by: str | None, samples: int) -> None:
+    if duplicates not in (None, "error", "first", "last"):
+        raise Refused("duplicates must be 'error', 'first' or 'last'", sqlstate="TH001")
+    if order_by is not None and duplicates not in ("first", "last"):
+        raise Refused("order_by needs duplicates to be 'first' or 'last'", sqlstate="TH001")
+    if samples < 0:
+        raise Refused("samples must not be negative", sqlstate="TH001")
+    check_fragment("order_by", order_by)
+
+
+def _create_converter(conn: Connection, layout: Layout) -> None:
+    if not (function := converter(layout)):
+        return
+    head, body = function
+    try:
+        query(conn, head + sql.Literal(body.as_string(conn)))
+    except Error as error:
+        if error.sqlstate not in ("42501", "25006", "0A000"):
+            raise
+        raise Refused(
+            "verify needs a temporary function to convert the source's columns to the target's types",
+            detail=error.message,
+            hint="Run it on the primary, as a role with the TEMPORARY privilege on the database.",
+            sqlstate="TH007",
+        ) from error
+
+
+def _difference(layout: Layout, row: dict[str, Any], *, chosen: bool) -> Difference:
+    sample, at_fault = row["sample"], row["columns"] or ()
+
+    def values(side: str) -> Values:
+        pairs = zip(layout.compared, sample[side] or (), strict=False)
+        return {column.name: text for column, text in pairs if column.name in at_fault}
+
+    reason = sample["why"]
+    if reason is None and row["outcome"] == "invalid":
+        reason = "the key is NULL" if sample["inside"] else "the row is outside the key's index"
+    elif reason is None and sample["repeated"] and not chosen:
+        reason = "the source repeats this key"
+    line = sample["line"] or ""
+    return Difference(
+        kind=row["outcome"],
+        key=dict(zip(layout.key, sample["key"], strict=True)),
+        source=values("source"),
+        target=values("target"),
+        reason=reason,
+        line=int(line) if line.isdecimal() else None,
+    )

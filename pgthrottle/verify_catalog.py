@@ -1,0 +1,146 @@
+"""What verify needs to know about the two tables and the key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pgthrottle.database import Connection, query
+from pgthrottle.errors import Error, Refused
+from pgthrottle.options import as_list
+
+
+@dataclass(frozen=True)
+class Table:
+    oid: int
+    schema: str
+    name: str
+    qualified: str
+    partitioned: bool
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the target. Types and the COLLATE clause are SQL text from the catalog."""
+
+    name: str
+    type: str
+    base_type: str
+    collate: str
+    composite: bool
+    converted: bool
+    """Whether the source's column has another type or length."""
+
+
+@dataclass(frozen=True)
+class Index:
+    """The unique index by which rows are matched."""
+
+    parts: list[str]
+    plain_columns: list[str]
+    predicate: str | None
+    predicate_columns: list[str]
+    nulls_match: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: Table
+    target: Table
+    source_columns: list[str]
+    key: list[str]
+    columns: list[Column]
+    """The key's columns, then the others."""
+    index: Index
+
+    @property
+    def compared(self) -> list[Column]:
+        """A plain key column matches by the index's equality, so is not compared again."""
+        return [each for each in self.columns if each.name not in self.index.plain_columns]
+
+
+_TABLE = """
+SELECT c.oid, n.nspname::text, c.relname::text,
+       pg_catalog.format('%%I.%%I', n.nspname, c.relname), c.relkind = 'p'
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid = pg_catalog.to_regclass(%s)
+"""
+
+_COLUMNS = """
+SELECT t.attname::text, format_type(t.atttypid, t.atttypmod), format_type(base.oid, -1),
+       coalesce(' COLLATE ' || nullif(t.attcollation, 0)::regcollation, ''), base.typtype = 'c',
+       (s.atttypid, s.atttypmod) <> (t.atttypid, t.atttypmod)
+FROM unnest(%s::text[]) WITH ORDINALITY AS wanted (name, place)
+JOIN pg_attribute t ON t.attrelid = %s::oid AND t.attname = wanted.name
+JOIN pg_attribute s ON s.attrelid = %s::oid AND s.attname = wanted.name
+CROSS JOIN LATERAL (
+    WITH RECURSIVE chain AS (
+        SELECT oid, typtype, typbasetype FROM pg_type WHERE oid = t.atttypid
+        UNION ALL
+        SELECT y.oid, y.typtype, y.typbasetype FROM chain JOIN pg_type y ON y.oid = chain.typbasetype)
+    SELECT * FROM chain WHERE typtype <> 'd') base
+ORDER BY wanted.place
+"""
+
+# indnullsnotdistinct is read through JSON because PostgreSQL 14 lacks it.
+_INDEX = r"""
+SELECT ARRAY(SELECT '(' || pg_get_indexdef(i.indexrelid, n, false) || ')'
+                    || coalesce(' COLLATE ' || nullif(i.indcollation[n - 1], 0)::regcollation, '')
+             FROM generate_series(1, i.indnkeyatts) n ORDER BY n),
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = i.indrelid AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1])),
+       pg_get_expr(i.indpred, i.indrelid),
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = i.indrelid AND i.indpred::text ~ (':varattno ' || attnum || ' ')),
+       coalesce((to_jsonb(i) ->> 'indnullsnotdistinct')::boolean, false)
+FROM pg_index i WHERE i.indexrelid = %s::oid
+"""
+
+
+def find_table(conn: Connection, name: str) -> Table | None:
+    """The table or view that `name` means on this connection's search_path."""
+    try:
+        with conn.transaction():
+            rows = query(conn, _TABLE, [name])
+    except Error as error:
+        if error.sqlstate in ("42601", "42602", "0A000"):  # Not a name at all.
+            return None
+        raise
+    return Table(*rows[0]) if rows else None
+
+
+def read_layout(
+    conn: Connection,
+    source: str,
+    target: str,
+    key: Sequence[str] | None,
+    columns: Sequence[str] | None,
+) -> Layout:
+    """Infer key and columns as an upsert would, and describe them.
+
+    Puts pg_catalog first on the search_path until the transaction ends.
+    """
+    key_names, other_names, index_oid = query(
+        conn,
+        "SELECT key, columns, key_index::oid"
+        " FROM pgthrottle._match(%s::text, %s::text, %s::text[], %s::text[])",
+        [source, target, as_list(key), as_list(columns)],
+    )[0]
+    from_table, to_table = find_table(conn, source), find_table(conn, target)
+    if from_table is None or to_table is None:
+        raise Refused(f"{source} or {target} has just been dropped", sqlstate="TH003")
+    query(
+        conn,
+        "SELECT pg_catalog.set_config('search_path',"
+        " pg_catalog.concat('pg_catalog, ', pg_catalog.current_setting('search_path')), true)",
+    )
+    names = list(dict.fromkeys([*key_names, *other_names]))
+    in_source = "SELECT attname::text FROM pg_attribute WHERE attrelid = %s::oid AND attnum > 0"
+    return Layout(
+        source=from_table,
+        target=to_table,
+        source_columns=[name for (name,) in query(conn, in_source, [from_table.oid])],
+        key=key_names,
+        columns=[
+            Column(*row) for row in query(conn, _COLUMNS, [names, to_table.oid, from_table.oid])
+        ],
+        index=Index(*query(conn, _INDEX, [index_oid])[0]),
+    )

@@ -1,0 +1,232 @@
+"""The statements of verify. They share nothing with the upsert's, not even the method.
+
+The upsert joins chunks by index and compares stored images. Verify sorts both tables together by
+key and compares each value's text form, which every type has. The sort spills to disk.
+
+Inside the statements the nth column is called cN, so that no user's name can clash with ours.
+"""
+
+from collections.abc import Iterable
+
+from psycopg.sql import SQL, Composable, Composed, Identifier, Literal
+
+from pgthrottle.verify_catalog import Column, Layout
+
+_CONVERTER = """
+BEGIN
+    BEGIN
+        {at_once}
+        RETURN;
+    EXCEPTION WHEN OTHERS THEN NULL;
+    END;
+    {one_by_one}
+END"""
+
+_CONVERT_ONE = """
+    BEGIN
+        {assignment}
+    EXCEPTION
+        WHEN insufficient_resources OR system_error OR insufficient_privilege THEN RAISE;
+        WHEN OTHERS THEN bad := bad || {name}::text; why := coalesce(why, SQLERRM);
+    END;"""
+
+_COMPARISON = """
+WITH both_tables AS (
+    SELECT false AS in_source, 0::bigint AS place, k.*, {target_key} AS key, {target_values} AS vals,
+           NULL::text[] AS bad, NULL::text AS why, NULL::text AS line
+    FROM (SELECT {target_columns} FROM {only} {target}) r
+    CROSS JOIN LATERAL ({target_match}) k
+    WHERE k.inside
+    UNION ALL
+    SELECT true, r.place, k.*, {source_key}, {source_values}, f.bad, coalesce(r.problem, f.why), r.line
+    FROM (SELECT {source_columns}, {place} AS place, {problem}::text AS problem, {line}::text AS line
+          FROM {source}) r
+    CROSS JOIN LATERAL {convert} f
+    CROSS JOIN LATERAL ({source_match}) k
+), keyed AS (
+    SELECT *, inside AND {no_null} AND NOT coalesce(bad && {key_names}::text[], why IS NOT NULL)
+              AS has_key
+    FROM both_tables
+), neighbours AS (
+    SELECT in_source, has_key, inside, key, vals, bad, why, line,
+           NOT first_value(in_source) OVER w AS in_target, first_value(vals) OVER w AS target_vals,
+           lag(in_source, 1, false) OVER w AS repeats, lag(vals) OVER w AS previous_vals,
+           lead(in_source, 1, false) OVER w AS followed
+    FROM keyed
+    WINDOW w AS (PARTITION BY {parts}, has_key ORDER BY in_source, {order} ROWS UNBOUNDED PRECEDING)
+), judged AS (
+    SELECT *, CASE
+        WHEN NOT in_source THEN CASE WHEN has_key AND followed THEN 'matched' ELSE 'extra' END
+        WHEN NOT has_key THEN 'invalid'
+        WHEN repeats AND {superseded} THEN 'duplicates'
+        WHEN why IS NOT NULL THEN 'invalid'
+        WHEN NOT in_target THEN 'missing'
+        WHEN vals <> target_vals THEN 'different'
+        ELSE 'same' END AS outcome
+    FROM neighbours
+), found AS MATERIALIZED (
+    SELECT outcome,
+           CASE outcome WHEN 'different' THEN ARRAY(
+               SELECT name FROM unnest({value_names}::text[], vals, target_vals) AS v (name, s, t)
+               WHERE s IS DISTINCT FROM t) WHEN 'invalid' THEN bad END AS columns,
+           CASE WHEN outcome NOT IN ('same', 'matched', 'duplicates') THEN json_build_object(
+               'key', key, 'line', line, 'repeated', has_key AND (repeats OR followed),
+               'source', CASE WHEN outcome IN ('different', 'invalid') THEN vals END,
+               'target', CASE outcome WHEN 'different' THEN target_vals END,
+               'why', why, 'has_key', has_key, 'inside', inside) END AS sample
+    FROM judged
+)
+SELECT (SELECT json_object_agg(outcome, n)
+        FROM (SELECT outcome, count(*) AS n FROM found GROUP BY outcome) c)::text,
+       (SELECT json_object_agg(name, n ORDER BY n DESC, name)
+        FROM (SELECT name, count(*) AS n FROM found, unnest(columns) AS name
+              WHERE outcome = 'different' GROUP BY name) c)::text,
+       (SELECT json_agg(s)
+        FROM unnest(ARRAY['missing', 'different', 'invalid', 'extra']) AS o (name),
+             LATERAL (SELECT * FROM found WHERE outcome = o.name LIMIT {samples}) s)::text
+"""
+
+_FUNCTION = Identifier("pg_temp", "pgthrottle_verify_convert")
+
+
+def _commas(parts: Iterable[Composable]) -> Composed:
+    return SQL(", ").join(parts)
+
+
+def _alias(layout: Layout, column: Column, *table: str) -> Identifier:
+    return Identifier(*table, f"c{layout.columns.index(column)}")
+
+
+def converter(layout: Layout) -> tuple[Composed, Composed] | None:
+    """The head and body of a function that converts a source row, if any column needs it.
+
+    It assigns to PL/pgSQL variables of the target's types. Unlike a cast, that never truncates,
+    and unlike a query it can say which values failed and go on.
+    """
+    columns = [column for column in layout.columns if column.converted]
+    if not columns:
+        return None
+
+    def assignment(column: Column) -> Composed:
+        given: Composable = _alias(layout, column, "r")
+        if column.composite:  # Such a variable takes no text; reading a row never truncates.
+            given = SQL("{}::text::{}").format(given, SQL(column.type))
+        return SQL("DECLARE v {} := {}; BEGIN {} := v; END;").format(
+            SQL(column.type), given, _alias(layout, column)
+        )
+
+    results = (SQL("OUT {} {}").format(_alias(layout, c), SQL(c.base_type)) for c in columns)
+    head = SQL(
+        "CREATE FUNCTION {}(r record, {}, OUT bad text[], OUT why text) STABLE LANGUAGE plpgsql AS "
+    ).format(_FUNCTION, _commas(results))
+    body = SQL(_CONVERTER).format(
+        at_once=SQL("\n").join(map(assignment, columns)),
+        one_by_one=SQL("").join(
+            SQL(_CONVERT_ONE).format(assignment=assignment(c), name=Literal(c.name))
+            for c in columns
+        ),
+    )
+    return head, body
+
+
+class _Side:
+    """The expressions for one table's rows, in the target's types."""
+
+    def __init__(self, layout: Layout, *, source: bool) -> None:
+        self.layout, self.source = layout, source
+
+    def typed(self, column: Column) -> Composed:
+        table = "f" if self.source and column.converted else "r"
+        return SQL("{}::{}").format(_alias(self.layout, column, table), SQL(column.base_type))
+
+    def text(self, column: Column) -> Composed:
+        text = SQL('{}::text COLLATE "C"').format(self.typed(column))
+        if not (self.source and column.converted):
+            return text
+        return SQL('CASE WHEN {} = ANY (f.bad) THEN {}::text COLLATE "C" ELSE {} END').format(
+            Literal(column.name), _alias(self.layout, column, "r"), text
+        )
+
+    def texts(self, columns: Iterable[Column]) -> Composed:
+        return SQL("ARRAY[{}]::text[]").format(_commas(map(self.text, columns)))
+
+    def match(self) -> Composed:
+        """A query for the index's own expressions, and whether the row is inside the index."""
+        layout, index = self.layout, self.layout.index
+        named = [
+            SQL("{}{} AS {}").format(self.typed(c), SQL(c.collate), Identifier(c.name))
+            for c in layout.columns
+        ]
+        others = [n for n in index.predicate_columns if all(n != c.name for c in layout.columns)]
+        inside = index.predicate or "true"
+        if others and self.source:
+            inside = "true"  # The row does not say, so it is looked for inside.
+        elif others:
+            named += [SQL("r.p{} AS {}").format(n, Identifier(x)) for n, x in enumerate(others)]
+        parts = (SQL("{} AS k{}").format(SQL(part), n) for n, part in enumerate(index.parts))
+        return SQL("SELECT {}, coalesce({}, false) AS inside FROM (SELECT {}) named").format(
+            _commas(parts), SQL(inside), _commas(named)
+        )
+
+    def aliased(self) -> Composed:
+        layout = self.layout
+        columns = [
+            SQL("{} AS {}").format(Identifier(c.name), _alias(layout, c)) for c in layout.columns
+        ]
+        if not self.source:
+            names = {column.name for column in layout.columns}
+            others = [name for name in layout.index.predicate_columns if name not in names]
+            columns += [SQL("{} AS p{}").format(Identifier(x), n) for n, x in enumerate(others)]
+        return _commas(columns)
+
+
+def _optional(layout: Layout, name: str) -> Composable:
+    return Identifier(name) if name in layout.source_columns else SQL("NULL")
+
+
+def _ordered_source(layout: Layout, order_by: str | None) -> tuple[Composable, Composable]:
+    """The source, and an expression that numbers its rows from first to last."""
+    table = Identifier(layout.source.schema, layout.source.name)
+    if order_by is None:
+        return table, SQL("row_number() OVER ()")
+    numbered = SQL("(SELECT *, row_number() OVER () AS pgthrottle_place FROM {}) AS {}").format(
+        table, Identifier(layout.source.name)
+    )
+    return numbered, SQL("row_number() OVER (ORDER BY {}\n, pgthrottle_place)").format(
+        SQL(order_by)
+    )
+
+
+def comparison(layout: Layout, duplicates: str, order_by: str | None, samples: int) -> Composed:
+    """One statement that returns, as JSON: rows by outcome, differences by column, and samples."""
+    source, target = _Side(layout, source=True), _Side(layout, source=False)
+    key = layout.columns[: len(layout.key)]
+    parts = _commas(Identifier(f"k{n}") for n in range(len(layout.index.parts)))
+    from_source, place = _ordered_source(layout, order_by)
+    no_conversion = SQL("(SELECT NULL::text[] AS bad, NULL::text AS why)")
+    # Within a key the row that counts comes first. With no choice made, equal rows are adjacent.
+    order = {"first": "place", "last": "place DESC"}.get(duplicates, "vals")
+    return SQL(_COMPARISON).format(
+        target=Identifier(layout.target.schema, layout.target.name),
+        only=SQL("" if layout.target.partitioned else "ONLY"),
+        target_columns=target.aliased(),
+        target_match=target.match(),
+        target_key=target.texts(key),
+        target_values=target.texts(layout.compared),
+        source=from_source,
+        source_columns=source.aliased(),
+        source_match=source.match(),
+        source_key=source.texts(key),
+        source_values=source.texts(layout.compared),
+        place=place,
+        problem=_optional(layout, "pgthrottle_problem"),
+        line=_optional(layout, "pgthrottle_line"),
+        convert=SQL("{}(r)").format(_FUNCTION) if converter(layout) else no_conversion,
+        parts=parts,
+        no_null=SQL("true" if layout.index.nulls_match else "num_nulls({}) = 0").format(parts),
+        key_names=Literal(layout.key),
+        value_names=Literal([column.name for column in layout.compared]),
+        order=SQL(order),
+        superseded=SQL("vals = previous_vals AND why IS NULL" if order == "vals" else "true"),
+        samples=Literal(samples),
+    )
