@@ -1,0 +1,113 @@
+"""The load command, and the options that say how to read a file."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import click
+
+from pgthrottle.cli.common import (
+    connect,
+    connection_option,
+    finish,
+    json_option,
+    note,
+    one_line,
+    progress,
+    stack,
+    upsert_options,
+)
+from pgthrottle.load import load as load_file
+from pgthrottle.load_target import LINE
+from pgthrottle.readers.model import DATE_ORDERS, FORMATS
+from pgthrottle.status import Reject
+
+_REJECTS_SHOWN = 20
+
+
+def _mapping(
+    ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str] | None:
+    pairs = [text.rpartition("=") for text in given]
+    if not all(equals for _, equals, _ in pairs):
+        raise click.BadParameter("write it as 'Name in the file=column', one pair per --map")
+    return {name.strip(): column.strip() for name, _, column in pairs} or None
+
+
+file_options = stack(
+    click.option(
+        "--format",
+        type=click.Choice(FORMATS, case_sensitive=False),
+        help="Default: found from the content.",
+    ),
+    click.option("--delimiter", metavar="CHAR", help="A character or tab. Default: found."),
+    click.option("--quote", metavar="CHAR", help='A character or none. Default: ".'),
+    click.option("--encoding", metavar="NAME", help="Such as cp1252. Default: UTF-8 or UTF-16."),
+    click.option(
+        "--null",
+        metavar="TEXT",
+        multiple=True,
+        callback=lambda _ctx, _param, given: given or None,
+        help="Unquoted text that means NULL. Repeatable.",
+    ),
+    click.option(
+        "--map",
+        metavar="NAME=COLUMN",
+        multiple=True,
+        callback=_mapping,
+        help="Fill COLUMN from the file's NAME; NAME= leaves it out. Repeatable.",
+    ),
+    click.option(
+        "--decimal-comma/--decimal-point",
+        default=None,
+        help="Numbers look like 1.234,5 or like 1,234.5.",
+    ),
+    click.option(
+        "--date-order",
+        type=click.Choice(DATE_ORDERS, case_sensitive=False),
+        help="How to read 03/04/2024.",
+    ),
+)
+
+
+def warn(message: str) -> None:
+    note(f"WARNING: {one_line(message)}")
+
+
+@click.command()
+@click.argument("file")
+@click.argument("target")
+@file_options
+@click.option("--rejects", metavar="FILE", help="Write the bad rows and their reasons as CSV.")
+@upsert_options
+@connection_option
+@json_option
+def load(file: str, target: str, dbname: str | None, as_json: bool, **options: Any) -> None:
+    """Insert and update TARGET from a file.
+
+    FILE is CSV, TSV or JSON Lines, plain or gzipped; - is standard input. After an interruption
+    the same command resumes.
+    """
+
+    def show(count: int, rejects: Iterator[Reject]) -> None:
+        limit = count if options["dry_run"] else _REJECTS_SHOWN
+        for reject in islice(rejects, limit):
+            cut = "..." * (len(reject.message) > 300)
+            note(one_line(f"line {reject.data[LINE]}: {reject.message[:300]}{cut}"))
+        if options["rejects"]:
+            note(f"The rejected rows are in {one_line(options['rejects'])}.")
+        elif count > limit:
+            note(f"... and {count - limit:,} more: see pgthrottle.rejects, or pass --rejects FILE.")
+
+    with connect(dbname) as conn:
+        with progress(conn, options) as on_progress:
+            status = load_file(
+                conn,
+                file,
+                target,
+                on_progress=on_progress,
+                on_warning=warn,
+                on_rejects=show,
+                **options,
+            )
+        finish(conn, status, options, as_json=as_json, list_rejects=False)

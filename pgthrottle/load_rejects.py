@@ -1,0 +1,78 @@
+"""A load's bad rows, in the order of the file's lines."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psycopg
+from psycopg import sql
+
+from pgthrottle.database import Connection
+from pgthrottle.errors import Error, Refused, translated
+from pgthrottle.load_target import LINE
+from pgthrottle.status import Reject, Status
+
+_BY_LINE = """
+COPY (SELECT data::text, sqlstate, message FROM {view} WHERE job = {job} AND run = {run}
+      ORDER BY (data->>{line})::int8 LIMIT {limit}) TO STDOUT
+"""
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[-+]?\d+\.?\d*([eE][-+]?\d+)?", re.ASCII)
+
+
+def by_line(
+    conn: Connection, status: Status, *, dry_run: bool, limit: int | None = None
+) -> Iterator[Reject]:
+    """Stream the rejects of a run. The connection is busy until the last has been taken."""
+    statement = sql.SQL(_BY_LINE).format(
+        view=sql.Identifier("pgthrottle", "dry_run_rejects" if dry_run else "rejects"),
+        job=status.job,
+        run=status.run,
+        line=LINE,
+        limit=limit,
+    )
+    with translated(), psycopg.Cursor(conn) as cursor, cursor.copy(statement) as copy:
+        for data, sqlstate, message in copy.rows():
+            yield Reject(json.loads(data), sqlstate, message)
+
+
+def check_path(path: str | os.PathLike[str], source: object) -> None:
+    """Refuse now a rejects file that could not be written after the load, or that is its input."""
+    file = Path(path)
+    if file.exists() and isinstance(source, str | os.PathLike):
+        loaded = os.fstat(0) if source == "-" else os.stat(source)
+        if os.path.samestat(file.stat(), loaded):
+            raise Refused(f"the rejects would overwrite {file} itself", hint="Name another file.")
+    usable = os.access(file, os.W_OK) if file.exists() else os.access(file.parent, os.W_OK)
+    if not usable or file.is_dir() or not file.parent.is_dir():
+        raise Refused(
+            f"cannot write the rejects to {file}",
+            hint="Name a file in a folder that exists and that you may write to.",
+        )
+
+
+def _as_text(cell: str | None) -> str | None:
+    """An apostrophe keeps a spreadsheet from running a cell as a formula."""
+    if cell and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        return "'" + cell
+    return cell
+
+
+def write(path: str | os.PathLike[str], columns: Sequence[str], rejects: Iterator[Reject]) -> None:
+    """Write rejects as CSV. Without the byte-order mark, Excel would not take it for UTF-8."""
+    own = [f"pgthrottle_{name}" if name in columns else name for name in ("line", "reason")]
+    try:
+        with open(path, "w", encoding="utf-8-sig", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(map(_as_text, [*own, *columns]))
+            for reject in rejects:
+                cells = [reject.data.get(LINE), reject.message, *map(reject.data.get, columns)]
+                writer.writerow(map(_as_text, cells))
+    except OSError as error:
+        raise Error(
+            f"the load has ended, but its rejects could not be written to {path}: {error.strerror}",
+            hint="They are in the view pgthrottle.rejects (for a dry run, dry_run_rejects).",
+        ) from None
