@@ -53,6 +53,8 @@ class UpdateOptions(JobOptions, total=False):
     repeat: bool | None
 
 
+NAMES = UpsertOptions.__optional_keys__ | UpdateOptions.__optional_keys__ | {"filter", "archive_to"}
+
 _ARGUMENTS_BY_TYPE = {
     "bool": "dry_run restart cascade repeat resume_only",
     "int4": "chunk_size",

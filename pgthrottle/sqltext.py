@@ -13,10 +13,12 @@ from pgthrottle.errors import Refused
 # The statement in which each kind of fragment is parsed.
 _FRAMES = {
     "filter": ("SELECT (", "\n)"),
-    "assign": ("UPDATE t SET ", "\nFROM s WHERE true"),
+    "assign": ("UPDATE t SET ", "\nWHERE true"),
     "order_by": ("SELECT f() OVER (ORDER BY ", "\n, 1)"),
 }
 _OPEN, _CLOSE, _SEMICOLON = "ASCII_40", "ASCII_41", "ASCII_59"
+_CLAUSES = ("FROM", "WHERE", "RETURNING")
+_NOT_BEFORE_A_CLAUSE = ("DISTINCT", "ASCII_46")  # a IS DISTINCT FROM b; t.from
 _BAD_FRAGMENT = "TH006"
 _CONTEXT = 35
 
@@ -34,7 +36,11 @@ def find_mistake(role: str, fragment: str) -> Mistake | None:
     except ParseError as error:
         return Mistake(error.args[0], error.args[1] or 0)
     opened: list[int] = []
+    previous = None
     for token in tokens:
+        if token.name in _CLAUSES and not opened and previous not in _NOT_BEFORE_A_CLAUSE:
+            return Mistake(f"{token.name} does not belong here", token.start)
+        previous = token.name
         if token.name == _SEMICOLON:
             return Mistake("a semicolon would start a second statement", token.start)
         if token.name == _OPEN:

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from psycopg import sql
 
-from pgthrottle.database import Connection, long_query, query, session
+from pgthrottle.database import Connection, Row, long_query, query, session
 from pgthrottle.errors import Error, Refused, translated
-from pgthrottle.sqltext import check_fragment
+from pgthrottle.sqltext import check_fragment, pointing_at
 from pgthrottle.verify_catalog import Layout, read_layout
 from pgthrottle.verify_sql import comparison, converter
 
@@ -87,7 +87,9 @@ def verify(
         for name, setting in _SETTINGS.items():
             query(conn, "SELECT set_config(%s, %s, true)", [name, setting])
         statement = comparison(layout, duplicates or "error", order_by, samples)
-        outcomes, by_column, found = (json.loads(x or "{}") for x in long_query(conn, statement)[0])
+        outcomes, by_column, found = (
+            json.loads(x or "{}") for x in _compare(conn, statement, order_by)
+        )
     names = ("same", "missing", "different", "invalid", "duplicates")
     counts = {name: outcomes.get(name, 0) for name in names}
     extra = outcomes.get("extra", 0)
@@ -125,11 +127,25 @@ def _create_converter(conn: Connection, layout: Layout) -> None:
         if error.sqlstate not in ("42501", "25006", "0A000"):
             raise
         raise Refused(
-            "verify needs a temporary function to convert the source's columns to the target's types",
+            "verify needs a temporary function to convert columns to the target's types",
             detail=error.message,
             hint="Run it on the primary, as a role with the TEMPORARY privilege on the database.",
             sqlstate="TH007",
         ) from error
+
+
+def _compare(conn: Connection, statement: sql.Composed, order_by: str | None) -> Row:
+    with pointing_at({"order_by": order_by}):
+        try:
+            return long_query(conn, statement)[0]
+        except Error as error:
+            if error.sqlstate == "42501":
+                hint = "verify needs SELECT on both tables."
+                raise Refused(error.message, hint=hint, sqlstate="TH007") from error
+            if order_by is not None and (error.sqlstate or "").startswith("42"):
+                message = f"order_by is not valid: {error.message}"
+                raise Refused(message, hint=error.hint, sqlstate="TH006") from error
+            raise
 
 
 def _difference(layout: Layout, row: dict[str, Any], *, chosen: bool) -> Difference:

@@ -61,7 +61,7 @@ _TABLE = """
 SELECT c.oid, n.nspname::text, c.relname::text,
        pg_catalog.format('%%I.%%I', n.nspname, c.relname), c.relkind = 'p'
 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-WHERE c.oid = pg_catalog.to_regclass(%s)
+WHERE c.oid = pg_catalog.to_regclass(%s) AND c.relkind IN ('r', 'p', 'v', 'm', 'f')
 """
 
 _COLUMNS = """
@@ -75,7 +75,8 @@ CROSS JOIN LATERAL (
     WITH RECURSIVE chain AS (
         SELECT oid, typtype, typbasetype FROM pg_type WHERE oid = t.atttypid
         UNION ALL
-        SELECT y.oid, y.typtype, y.typbasetype FROM chain JOIN pg_type y ON y.oid = chain.typbasetype)
+        SELECT y.oid, y.typtype, y.typbasetype
+        FROM chain JOIN pg_type y ON y.oid = chain.typbasetype)
     SELECT * FROM chain WHERE typtype <> 'd') base
 ORDER BY wanted.place
 """
@@ -107,6 +108,17 @@ def find_table(conn: Connection, name: str) -> Table | None:
     return Table(*rows[0]) if rows else None
 
 
+def _table(conn: Connection, name: str) -> Table:
+    table = find_table(conn, name)
+    if table is None:
+        raise Refused(
+            f"there is no table or view {name}",
+            hint="Check the name and its schema. Put a name with capitals in double quotes.",
+            sqlstate="TH003",
+        )
+    return table
+
+
 def read_layout(
     conn: Connection,
     source: str,
@@ -118,15 +130,13 @@ def read_layout(
 
     Puts pg_catalog first on the search_path until the transaction ends.
     """
+    from_table, to_table = _table(conn, source), _table(conn, target)
     key_names, other_names, index_oid = query(
         conn,
         "SELECT key, columns, key_index::oid"
-        " FROM pgthrottle._match(%s::text, %s::text, %s::text[], %s::text[])",
-        [source, target, as_list(key), as_list(columns)],
+        " FROM pgthrottle._match(%s::oid, %s::oid, %s::text[], %s::text[])",
+        [from_table.oid, to_table.oid, as_list(key), as_list(columns)],
     )[0]
-    from_table, to_table = find_table(conn, source), find_table(conn, target)
-    if from_table is None or to_table is None:
-        raise Refused(f"{source} or {target} has just been dropped", sqlstate="TH003")
     query(
         conn,
         "SELECT pg_catalog.set_config('search_path',"

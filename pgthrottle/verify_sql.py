@@ -27,25 +27,29 @@ _CONVERT_ONE = """
         {assignment}
     EXCEPTION
         WHEN insufficient_resources OR system_error OR insufficient_privilege THEN RAISE;
-        WHEN OTHERS THEN bad := bad || {name}::text; why := coalesce(why, SQLERRM);
+        WHEN OTHERS THEN
+            bad := pg_catalog.array_append(bad, {name}::text);
+            why := coalesce(why, SQLERRM);
     END;"""
 
 _COMPARISON = """
 WITH both_tables AS (
-    SELECT false AS in_source, 0::bigint AS place, k.*, {target_key} AS key, {target_values} AS vals,
-           NULL::text[] AS bad, NULL::text AS why, NULL::text AS line
+    SELECT false AS in_source, 0::bigint AS place, k.*, {target_key} AS key,
+           {target_values} AS vals, NULL::text[] AS bad, NULL::text AS why, NULL::text AS line
     FROM (SELECT {target_columns} FROM {only} {target}) r
     CROSS JOIN LATERAL ({target_match}) k
     WHERE k.inside
     UNION ALL
-    SELECT true, r.place, k.*, {source_key}, {source_values}, f.bad, coalesce(r.problem, f.why), r.line
-    FROM (SELECT {source_columns}, {place} AS place, {problem}::text AS problem, {line}::text AS line
+    SELECT true, r.place, k.*, {source_key}, {source_values},
+           f.bad, coalesce(r.problem, f.why), r.line
+    FROM (SELECT {source_columns}, {place} AS place,
+                 {problem}::text AS problem, {line}::text AS line
           FROM {source}) r
     CROSS JOIN LATERAL {convert} f
     CROSS JOIN LATERAL ({source_match}) k
 ), keyed AS (
-    SELECT *, inside AND {no_null} AND NOT coalesce(bad && {key_names}::text[], why IS NOT NULL)
-              AS has_key
+    SELECT *, inside AND {no_null} AND NOT coalesce(
+        bad OPERATOR(pg_catalog.&&) {key_names}::text[], why IS NOT NULL) AS has_key
     FROM both_tables
 ), neighbours AS (
     SELECT in_source, has_key, inside, key, vals, bad, why, line,
@@ -61,7 +65,7 @@ WITH both_tables AS (
         WHEN repeats AND {superseded} THEN 'duplicates'
         WHEN why IS NOT NULL THEN 'invalid'
         WHEN NOT in_target THEN 'missing'
-        WHEN vals <> target_vals THEN 'different'
+        WHEN vals OPERATOR(pg_catalog.<>) target_vals THEN 'different'
         ELSE 'same' END AS outcome
     FROM neighbours
 ), found AS MATERIALIZED (
@@ -86,6 +90,7 @@ SELECT (SELECT json_object_agg(outcome, n)
              LATERAL (SELECT * FROM found WHERE outcome = o.name LIMIT {samples}) s)::text
 """
 
+_IDENTICAL = "vals OPERATOR(pg_catalog.=) previous_vals AND why IS NULL"
 _FUNCTION = Identifier("pg_temp", "pgthrottle_verify_convert")
 
 
@@ -227,6 +232,6 @@ def comparison(layout: Layout, duplicates: str, order_by: str | None, samples: i
         key_names=Literal(layout.key),
         value_names=Literal([column.name for column in layout.compared]),
         order=SQL(order),
-        superseded=SQL("vals = previous_vals AND why IS NULL" if order == "vals" else "true"),
+        superseded=SQL(_IDENTICAL if order == "vals" else "true"),
         samples=Literal(samples),
     )

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import click
 import psycopg
 
-from pgthrottle.cli.common_output import complain
-from pgthrottle.errors import Error, translate
+from pgthrottle.cli.common_output import complain, with_flags
+from pgthrottle.errors import Error, translate, with_advice
 
 # Command name to its module in this package, in the order of `--help`.
 _MODULES = {
@@ -82,8 +82,12 @@ def _invoke() -> int:
         return _INTERRUPTED
     except (Error, psycopg.Error) as error:
         failure = error if isinstance(error, Error) else translate(error)
-        complain(f"ERROR: {failure}")
+        text = with_advice(failure.message, failure.detail, with_flags(failure.hint))
+        complain(f"ERROR: {text}")
         return failure.exit_code
+    except UnicodeEncodeError:
+        complain("ERROR: an argument is not valid UTF-8\nHINT: Check the terminal's encoding.")
+        return 2
     except OSError as error:
         complain(f"ERROR: {error}")
         return 1
@@ -92,5 +96,8 @@ def _invoke() -> int:
 
 def main() -> NoReturn:
     """The `pgthrottle` program."""
-    signal.signal(signal.SIGTERM, _interrupt)
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+        if number and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     sys.exit(_invoke())

@@ -12,7 +12,7 @@ from pgthrottle.database import Connection
 from pgthrottle.errors import ConnectionFailed, Refused, translated
 
 # libpq ends the password at the first @ or /, and would quote the rest as a host, port or database.
-_SPILLED_PASSWORD = re.compile(r"postgres(ql)?://(?:[^@/]*@(?!@/)[^?]*@|[^@/]*:[^@/]*/[^?]*@)")
+_SPILLED_PASSWORD = re.compile(r"postgres(ql)?://(?:[^@/]*@[^?]*@|[^@/]*:[^@/]*/[^?]*@)")
 
 
 def _conninfo(dbname: str | None) -> str:
@@ -23,8 +23,8 @@ def _conninfo(dbname: str | None) -> str:
         dbname.encode()
         if not re.search(r"=|://|:.*@", dbname):
             return make_conninfo(dbname=dbname)
-        if not _SPILLED_PASSWORD.match(dbname):
-            conninfo_to_dict(dbname)
+        port = str(conninfo_to_dict(dbname).get("port", ""))
+        if re.fullmatch(r"[\d, ]*", port) and not _SPILLED_PASSWORD.match(dbname):
             return dbname
     except (psycopg.Error, UnicodeError):
         pass  # Their messages quote the string.

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from pgthrottle.database import Connection
 from pgthrottle.errors import with_advice
+from pgthrottle.options import NAMES
 from pgthrottle.status import Status
 
 stdout = Console(markup=False, emoji=False, highlight=False)
@@ -19,6 +20,16 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _URI_PASSWORD = re.compile(r"(://[^\s:/@]*:).*@")
 _KEYWORD_PASSWORD = re.compile(r"(password=)('(\\.|[^'])*'|[^\s&]+)", re.IGNORECASE)
+_SQL_OPTION = re.compile(rf"\b({'|'.join(NAMES)}) =>( true\b| ARRAY\[\.\.\.\])?")
+
+
+def with_flags(hint: str | None) -> str | None:
+    """Spell a hint's options as the command line does: `restart => true` is `--restart`."""
+
+    def flag(match: re.Match[str]) -> str:
+        return "--" + match[1].replace("_", "-") + (" A,B" if "ARRAY" in match[0] else "")
+
+    return hint and _SQL_OPTION.sub(flag, hint)
 
 
 def printable(text: str) -> str:
@@ -56,7 +67,8 @@ def show_notices(conn: Connection) -> None:
 
     def show(notice: psycopg.errors.Diagnostic) -> None:
         kind, severity = notice.constraint_name, notice.severity_nonlocalized
-        text = with_advice(notice.message_primary or "", notice.message_detail, notice.message_hint)
+        hint = with_flags(notice.message_hint)
+        text = with_advice(notice.message_primary or "", notice.message_detail, hint)
         identity = "start" if kind == "start" else text
         if kind in ("progress", "summary") or identity in seen:
             return
