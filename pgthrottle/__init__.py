@@ -1,7 +1,5 @@
 """Self-throttling upserts, updates and deletes for live Postgres tables."""
 
-from contextlib import suppress
-
 from pgthrottle.control import (
     cancel,
     forget,
@@ -12,6 +10,7 @@ from pgthrottle.control import (
     tune,
     unschedule,
 )
+from pgthrottle.doctor import Finding, doctor
 from pgthrottle.errors import (
     AlreadyRunning,
     Cancelled,
@@ -22,19 +21,13 @@ from pgthrottle.errors import (
     Refused,
 )
 from pgthrottle.health import Problem, check
+from pgthrottle.install import Installation, UnfinishedJobs, install, install_script, uninstall
 from pgthrottle.jobs import delete, run, update, upsert
+from pgthrottle.load import load, verify_file
+from pgthrottle.report import report
 from pgthrottle.status import Reject, Status, rejects, status
 from pgthrottle.throttle import Chunk, Throttle
 from pgthrottle.verify import Difference, Verification, verify
-
-with suppress(ImportError):
-    from pgthrottle.install import install, uninstall
-with suppress(ImportError):
-    from pgthrottle.doctor import doctor
-with suppress(ImportError):
-    from pgthrottle.load import load
-with suppress(ImportError):
-    from pgthrottle.report import report
 
 __all__ = [
     "AlreadyRunning",
@@ -43,6 +36,8 @@ __all__ = [
     "ConnectionFailed",
     "Difference",
     "Error",
+    "Finding",
+    "Installation",
     "Interrupted",
     "NotInstalled",
     "Problem",
@@ -50,6 +45,7 @@ __all__ = [
     "Reject",
     "Status",
     "Throttle",
+    "UnfinishedJobs",
     "Verification",
     "cancel",
     "check",
@@ -57,6 +53,7 @@ __all__ = [
     "doctor",
     "forget",
     "install",
+    "install_script",
     "load",
     "pause",
     "pause_all",
@@ -72,4 +69,5 @@ __all__ = [
     "update",
     "upsert",
     "verify",
+    "verify_file",
 ]

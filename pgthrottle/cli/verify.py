@@ -1,6 +1,7 @@
 """The verify command."""
 
 import os
+from itertools import takewhile
 from typing import Any
 
 import click
@@ -50,7 +51,8 @@ def _quoted(text: str | None, start: int = 0) -> str:
 
 def _contrast(name: str, source: str | None, target: str | None) -> str:
     """Both values, cut so that the place where they part is shown."""
-    shared = len(os.path.commonprefix([source or "", target or ""]))
+    pairs = zip(source or "", target or "", strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     start = 0 if shared < _VALUE_WIDTH else shared - _VALUE_WIDTH // 2
     return f"{name} is {_quoted(target, start)}, source has {_quoted(source, start)}"
 
