@@ -208,7 +208,7 @@ def _short_names(conn: Connection) -> Finding:
             "short names",
             "note",
             f"pgthrottle's {_some(hidden)} cannot be found by this search_path",
-            f"Write pgthrottle.{hidden[0]}. `pgthrottle install` says why if it can make no wrapper.",
+            f"Write pgthrottle.{hidden[0]}. `pgthrottle install` says why a wrapper is missing.",
         )
     return Finding("short names", "ok", "throttled_upsert works without its schema")
 

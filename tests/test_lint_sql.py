@@ -1,0 +1,58 @@
+"""Static checks of the installed SQL."""
+
+import pglast
+
+from pgthrottle.bundle import Bundle
+
+ROUTINES = """
+    SELECT p.oid, p.oid::regproc::text, coalesce(t.tgrelid, 0)
+    FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
+    LEFT JOIN pg_trigger t ON t.tgfoid = p.oid
+    WHERE l.lanname = 'plpgsql'
+      AND (p.pronamespace = 'pgthrottle'::regnamespace OR p.proname LIKE 'throttled%')
+"""
+CHECK = """
+    SELECT lineno, level, message FROM lint.plpgsql_check_function_tb(
+        %s::oid::regprocedure, %s::oid::regclass, fatal_errors => false, extra_warnings => true)
+"""
+
+
+def test_plpgsql_check_finds_nothing(require, own_server):
+    require("plpgsql_check")
+    require("pg_cron")  # Routines that name its tables can be checked only where it exists.
+    with own_server({"shared_preload_libraries": "pg_cron"}).connect("app") as admin:
+        admin.execute("CREATE EXTENSION pg_cron")
+        admin.execute("CREATE SCHEMA lint; CREATE EXTENSION plpgsql_check SCHEMA lint")
+        routines = admin.execute(ROUTINES).fetchall()
+        findings = [
+            f"{name}:{line}: {level}: {message}"
+            for oid, name, table in routines
+            for line, level, message in admin.execute(CHECK, [oid, table])
+        ]
+    assert "throttled_upsert" in {name for _, name, _ in routines}
+    assert not findings, "\n".join(findings)
+
+
+def statement_kinds(script):
+    return {type(raw.stmt).__name__ for raw in pglast.parse_sql(script.text)}
+
+
+def test_routines_are_defined_in_sql_and_tables_in_migrations():
+    replayed = {"CreateFunctionStmt", "ViewStmt", "CreateTrigStmt"}
+    bundle = Bundle.shipped()
+    for script in bundle.routines:
+        assert statement_kinds(script) <= replayed | {"CommentStmt"}, script.name
+    for script in bundle.migrations:
+        assert not statement_kinds(script) & replayed, script.name
+
+
+def test_public_routines_and_views_have_comments(db):
+    bare = db.execute("""
+        SELECT name FROM (
+            SELECT tableoid, oid, proname, pronamespace FROM pg_proc
+            UNION ALL SELECT tableoid, oid, relname, relnamespace FROM pg_class WHERE relkind = 'v'
+        ) AS o(catalog, oid, name, schema)
+        WHERE schema = 'pgthrottle'::regnamespace AND NOT starts_with(name, '_')
+          AND obj_description(oid, catalog::regclass::name) IS NULL
+    """)
+    assert bare.fetchall() == []
