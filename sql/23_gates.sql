@@ -1,0 +1,95 @@
+-- Limits that hold under any pacing: standby lag, and the caps on rows and WAL.
+
+CREATE OR REPLACE FUNCTION pgthrottle._start_clock(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    r.pacing.work_since := clock_timestamp();
+    r.pacing.work_lsn := pg_current_wal_insert_lsn();
+    RETURN r;
+END $$;
+
+-- Each chunk pushes back the time at which the next may start. Up to 100 ms of lateness is made up
+-- for, so that overhead does not drag the rate below the cap.
+CREATE OR REPLACE FUNCTION pgthrottle._apply_caps(r pgthrottle._runner, work_ms float8)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    o pgthrottle._options := r.options;
+    rows_ms float8 := 1000 * greatest(r.chunk_rows, r.chunk_writes) / o.max_rows_per_second;
+    wal_ms float8 := 1000 * (pg_current_wal_insert_lsn() - (r.pacing).work_lsn) / pg_size_bytes(o.max_wal_per_second);
+    began timestamptz := clock_timestamp() - work_ms * interval '1 ms';
+BEGIN
+    IF rows_ms IS NULL AND wal_ms IS NULL THEN
+        RETURN r;
+    END IF;
+    r.pacing.free_at := greatest(coalesce((r.pacing).free_at, began), began - interval '100 ms') + greatest(rows_ms, wal_ms) * interval '1 ms';
+    IF wal_ms > 100 AND r.chunk_span > 0 THEN
+        r.pacing.model.size := greatest(1, least((r.pacing).model.size, r.chunk_span * 100 / wal_ms));
+    END IF;
+    IF (r.pacing).free_at > greatest((r.wait).until, clock_timestamp()) THEN
+        r.wait := CASE WHEN rows_ms >= coalesce(wal_ms, 0)
+            THEN ROW('rows', format('max_rows_per_second is %s', o.max_rows_per_second), (r.pacing).free_at)::pgthrottle._wait
+            ELSE ROW('wal', format('max_wal_per_second is %s', o.max_wal_per_second), (r.pacing).free_at)::pgthrottle._wait END;
+    END IF;
+    RETURN r;
+END $$;
+
+-- Notes when the WAL reached its present position. replay_lag only changes when a standby reports,
+-- which a stalled one does rarely; against these marks its lag keeps growing.
+CREATE OR REPLACE FUNCTION pgthrottle._mark_wal(p pgthrottle._pacing, max_lag interval, replayed pg_lsn)
+RETURNS pgthrottle._pacing LANGUAGE plpgsql AS $$
+DECLARE
+    lsn pg_lsn := pg_current_wal_flush_lsn();
+    n int := coalesce(cardinality(p.mark_lsns), 0);
+BEGIN
+    IF n = 0 OR (n < 40 AND lsn > p.mark_lsns[n] AND clock_timestamp() >= p.mark_times[n] + max_lag / 10) THEN
+        p.mark_lsns := p.mark_lsns || lsn;
+        p.mark_times := p.mark_times || clock_timestamp();
+    END IF;
+    -- One mark that every standby has passed stays, to show that the marks reach back far enough.
+    WHILE p.mark_lsns[2] <= replayed LOOP
+        p.mark_lsns := p.mark_lsns[2:];
+        p.mark_times := p.mark_times[2:];
+    END LOOP;
+    RETURN p;
+END $$;
+
+-- Physical standbys only: a backup's stream replays nothing, and a logical one has a database.
+CREATE OR REPLACE FUNCTION pgthrottle._check_lag(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    max_lag interval := coalesce((r.options).max_lag, '10 s');
+    p pgthrottle._pacing := r.pacing;
+    now timestamptz := clock_timestamp();
+    worst record;
+BEGIN
+    IF now < p.lag_at + least(max_lag / 10, '100 ms') AND (r.wait).cause IS DISTINCT FROM 'lag' THEN
+        RETURN r;
+    END IF;
+    PERFORM pg_stat_clear_snapshot();
+    SELECT a.application_name AS name, w.pid, bool_or(w.state IS NULL) OVER () AS hidden, min(w.replay_lsn) OVER () AS replayed,
+        greatest(now - (SELECT min(at) FROM unnest(p.mark_times, p.mark_lsns) m(at, lsn) WHERE lsn > w.replay_lsn),
+            CASE WHEN w.replay_lsn < coalesce(p.mark_lsns[1], pg_current_wal_flush_lsn()) THEN w.replay_lag END) AS lag
+    INTO worst
+    FROM pg_stat_get_wal_senders() w, pg_stat_get_activity(w.pid) a
+    WHERE a.datid IS NULL AND (w.state IS NULL OR (w.state <> 'backup' AND w.replay_lsn IS NOT NULL))
+      AND a.application_name <> ALL (coalesce((r.options).ignore_standbys, '{}') || '{pg_basebackup,pg_receivewal}')
+    ORDER BY lag DESC NULLS LAST LIMIT 1;
+    IF worst.hidden AND p.lag_warned IS NOT TRUE THEN
+        RAISE WARNING USING MESSAGE = format('%s: role %I cannot read standby lag, so max_lag is not enforced', r.job, current_user),
+            HINT = format('Have an administrator run: GRANT pg_monitor TO %I;', current_user);
+        p.lag_warned := true;
+    END IF;
+    IF worst.replayed IS NULL THEN
+        p.mark_lsns := NULL;
+        p.mark_times := NULL;
+    ELSE
+        p := pgthrottle._mark_wal(p, max_lag, worst.replayed);
+    END IF;
+    p.lag_at := now;
+    r.pacing := p;
+    IF worst.lag > max_lag THEN
+        r.wait := ROW('lag', format('standby %s (pid %s) is %s s behind; max_lag is %s s', worst.name, worst.pid,
+            round(pgthrottle._ms(worst.lag)::numeric / 1000, 1), pgthrottle._ms(max_lag) / 1000), clock_timestamp() + interval '100 ms');
+    END IF;
+    RETURN r;
+END $$;

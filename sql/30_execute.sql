@@ -1,0 +1,106 @@
+-- Running a job's statements under the settings that it was saved with.
+--
+-- Routines that the outside calls pin search_path, and their helpers inherit that. Statements
+-- that write run under the job's own path, for the sake of triggers and the user's fragments, so
+-- they qualify every name of ours. A SET clause undoes set_config() when its function returns.
+
+CREATE OR REPLACE FUNCTION pgthrottle._settings()
+RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT pg_catalog.jsonb_object(
+        ARRAY['search_path', 'TimeZone', 'DateStyle', 'IntervalStyle', 'lc_monetary'],
+        ARRAY[pg_catalog.current_setting('search_path'), pg_catalog.current_setting('TimeZone'),
+              pg_catalog.current_setting('DateStyle'), pg_catalog.current_setting('IntervalStyle'),
+              pg_catalog.current_setting('lc_monetary')])
+$$;
+
+-- Holds until the transaction ends. The lock timeout is far below deadlock_timeout, so that in a
+-- deadlock it is the job that gives way.
+CREATE OR REPLACE FUNCTION pgthrottle._adopt(settings jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config(key, value, true)
+    FROM jsonb_each_text(settings - 'search_path' || '{"lock_timeout": "5ms", "jit": "off",
+        "max_parallel_workers_per_gather": "0", "extra_float_digits": "3",
+        "standard_conforming_strings": "on"}')
+    WHERE current_setting(key) <> value;
+END $$;
+
+-- Stands in a planned statement for the condition that selects one chunk.
+CREATE OR REPLACE FUNCTION pgthrottle._marker()
+RETURNS text LANGUAGE sql IMMUTABLE AS $$ SELECT E'\x01rows\x02' $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._query(
+    statement text, path text, tids tid[] DEFAULT NULL, rels oid[] DEFAULT NULL, keys text[] DEFAULT NULL)
+RETURNS record LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    result record;
+BEGIN
+    PERFORM pg_catalog.set_config('search_path', path, true);
+    EXECUTE statement INTO result USING tids, rels, keys;
+    RETURN result;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._execute(
+    statement text, path text, tids tid[] DEFAULT NULL, rels oid[] DEFAULT NULL,
+    target_tids tid[] DEFAULT NULL, target_rels oid[] DEFAULT NULL)
+RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    affected bigint;
+BEGIN
+    PERFORM pg_catalog.set_config('search_path', path, true);
+    EXECUTE statement USING tids, rels, target_tids, target_rels;
+    GET DIAGNOSTICS affected = ROW_COUNT;
+    RETURN affected;
+END $$;
+
+-- For our own reading statements: the catalog comes first, and the job's path follows for the
+-- functions behind policies and indexes. Stale statistics must not turn a chunk into a full scan.
+CREATE OR REPLACE FUNCTION pgthrottle._read(
+    statement text, path text, tids tid[] DEFAULT NULL, rels oid[] DEFAULT NULL, keys text[] DEFAULT NULL)
+RETURNS record LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_tidscan = on SET enable_indexscan = on SET enable_memoize = off AS $$
+BEGIN
+    RETURN pgthrottle._query(statement, concat_ws(', ', 'pg_catalog', nullif(trim(path), '')), tids, rels, keys);
+END $$;
+
+-- A value as text that reads back the same under any settings.
+CREATE OR REPLACE FUNCTION pgthrottle._encode(value anyelement)
+RETURNS text LANGUAGE plpgsql STABLE STRICT
+SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 3 AS $$
+BEGIN
+    RETURN pg_catalog.format('%s', value);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._encoded(expression text, type oid)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format(
+        CASE WHEN type = ANY ('{int2,int4,int8,numeric,float4,float8,bool,text,varchar,uuid}'::regtype[])
+        THEN '(%s)::pg_catalog.text COLLATE pg_catalog."default"' ELSE 'pgthrottle._encode(%s) COLLATE pg_catalog."default"' END, expression)
+$$;
+
+-- A procedure cannot catch a failed COMMIT. Inside a handler's block both commands fail anyway,
+-- but with the same message only when the context forbids them.
+CREATE OR REPLACE PROCEDURE pgthrottle._require_commit()
+LANGUAGE plpgsql AS $$
+DECLARE
+    on_commit pg_catalog.text;
+BEGIN
+    BEGIN
+        COMMIT;
+    EXCEPTION WHEN invalid_transaction_termination THEN
+        on_commit := SQLERRM;
+    END;
+    BEGIN
+        ROLLBACK;
+    EXCEPTION WHEN invalid_transaction_termination THEN
+        IF SQLERRM OPERATOR(pg_catalog.=) on_commit THEN
+            PERFORM pgthrottle._raise('TH002', 'pgthrottle commits as it goes, and cannot inside a transaction',
+                'Send the CALL by itself, in autocommit mode: no BEGIN, no psql -1, no other statement '
+                'in the same string, and no function or EXCEPTION block around it.', 'Nothing was written.');
+        END IF;
+    END;
+END $$;
+
+-- A deferred constraint would otherwise fail at COMMIT, where no handler can be.
+CREATE OR REPLACE FUNCTION pgthrottle._check_deferred(path text)
+RETURNS bigint LANGUAGE sql AS $$ SELECT pgthrottle._execute('SET CONSTRAINTS ALL IMMEDIATE', path) $$;

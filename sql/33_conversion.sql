@@ -1,0 +1,91 @@
+-- SQL that converts a source value as assignment or COPY would, and that compares values.
+
+CREATE OR REPLACE FUNCTION pgthrottle._element(type oid)
+RETURNS oid LANGUAGE sql STABLE AS $$ SELECT oid FROM pg_type WHERE typarray = type $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._assignable(from_type oid, to_type oid)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT from_type = to_type
+        OR (SELECT typcategory = 'S' AND typtype = 'b' FROM pg_type WHERE oid = to_type)
+        OR EXISTS (SELECT FROM pg_cast WHERE castcontext <> 'e' AND (castsource, casttarget) IN
+            ((from_type, to_type), (pgthrottle._element(from_type), pgthrottle._element(to_type))))
+$$;
+
+-- Gives the target's base type and modifier. An explicit cast to a limited length would cut the
+-- value short in silence, so those lengths are applied as assignment applies them.
+CREATE OR REPLACE FUNCTION pgthrottle._converted(
+    value text, from_type oid, from_typmod int, to_type oid, to_typmod int)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    limited oid[] := '{varchar,bpchar,bit,varbit}'::regtype[];
+    element oid := pgthrottle._element(to_type);
+    exact text := pgthrottle._type_name(to_type, to_typmod);
+    loose text;
+BEGIN
+    IF NOT pgthrottle._assignable(from_type, to_type) THEN
+        value := format('(%s)::pg_catalog.text', value);
+        IF to_type = 'interval'::regtype THEN
+            -- The modifier gives a bare number its unit.
+            RETURN format('pg_catalog.interval_in(pg_catalog.textout(%s), 0, %s)', value, to_typmod);
+        END IF;
+    END IF;
+    value := format('(%s)::%s', value, pgthrottle._type_name(to_type));
+    IF to_typmod < 0 OR (from_type, from_typmod) = (to_type, to_typmod) THEN
+        RETURN value;
+    ELSIF to_type = ANY (limited) THEN
+        RETURN format('%s(%s, %s, false)', pgthrottle._type_name(to_type), value, to_typmod);
+    ELSIF element = ANY (limited) THEN
+        loose := CASE WHEN element IN ('bit'::regtype, 'varbit'::regtype) THEN 'pg_catalog._varbit' ELSE 'pg_catalog._bpchar' END;
+        RETURN format('CASE WHEN %1$s::%2$s OPERATOR(pg_catalog.<>) %1$s::%3$s::%2$s THEN '
+            '(CASE WHEN pgthrottle._bad_row(''22001'', %4$L) THEN %1$s::%3$s END) ELSE %1$s::%3$s END',
+            value, loose, exact, 'value does not fit type ' || exact);
+    END IF;
+    RETURN format('%s::%s', value, exact);
+END $$;
+
+-- Compares what is stored: `=` does not exist for json or point, and takes 1.0 for 1.00. It is
+-- kept, as the faster way, for the types where it means the same.
+CREATE OR REPLACE FUNCTION pgthrottle._differ(left_values text[], right_values text[], types oid[])
+RETURNS text LANGUAGE sql STABLE AS $$
+    WITH pairs AS (
+        SELECT format('(%s)::%s', l, pgthrottle._type_name(type)) AS l, format('(%s)::%s', r, pgthrottle._type_name(type)) AS r,
+            CASE WHEN type = ANY ('{text,varchar}'::regtype[]) THEN '::text COLLATE "C"'
+                WHEN type = ANY ('{int2,int4,int8,bool,date,time,timestamp,timestamptz,uuid,bytea}'::regtype[]) THEN ''
+            END AS simple
+        FROM unnest(left_values, right_values, types) AS u(l, r, type))
+    SELECT '(' || concat_ws(' OR ', 'false',
+        string_agg(l || simple || ' IS DISTINCT FROM ' || r || simple, ' OR '),
+        'pg_catalog.record_image_ne(ROW(' || string_agg(l, ', ') FILTER (WHERE simple IS NULL)
+            || '), ROW(' || string_agg(r, ', ') FILTER (WHERE simple IS NULL) || '))') || ')'
+    FROM pairs
+$$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._hashable(type oid)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('SELECT hash_record_extended(ROW(NULL::%s), 0)', pgthrottle._type_name(type));
+    RETURN true;
+EXCEPTION WHEN undefined_function THEN
+    RETURN false;
+END $$;
+
+-- A 64-bit hash that is equal for keys that the index takes as equal.
+CREATE OR REPLACE FUNCTION pgthrottle._key_hash(index oid)
+RETURNS text LANGUAGE sql AS $$
+    SELECT CASE WHEN count(*) = 1 AND bool_and(type = ANY ('{int2,int4,int8}'::regtype[]))
+        THEN format('coalesce(hashint8extended(%s::int8, 0), 0)', min(expression))
+        ELSE format('hash_record_extended(ROW(%s), 0)', string_agg(
+            CASE WHEN pgthrottle._hashable(type)
+                THEN format('%s::%s%s', expression, pgthrottle._type_name(type), pgthrottle._collate(collation_oid))
+                ELSE pgthrottle._encoded(expression, type) END, ', ' ORDER BY n)) END
+    FROM pgthrottle._key_parts(index)
+$$;
+
+-- Text as a value of the example's type, or NULL if it is none: for sorting all-text staging.
+CREATE OR REPLACE FUNCTION pgthrottle._or_null(value text, example anyelement)
+RETURNS anyelement LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN value;
+EXCEPTION WHEN data_exception THEN
+    RETURN NULL;
+END $$;

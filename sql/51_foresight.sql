@@ -1,0 +1,59 @@
+-- What a dry run can tell about a row without writing it, and what it cannot.
+
+-- Constraints that can be evaluated on the source's values alone. `broken` is over `v`.
+CREATE OR REPLACE FUNCTION pgthrottle._foreseeable(target regclass, names text[])
+RETURNS TABLE (name text, code text, broken text, message text) LANGUAGE sql STABLE AS $$
+    SELECT conname::text, '23514', format('NOT (%s)', pg_get_expr(conbin, conrelid)),
+        format('new row for relation "%s" violates check constraint "%s"', (SELECT relname FROM pg_class WHERE oid = target), conname)
+    FROM pg_constraint
+    WHERE conrelid = target AND contype = 'c' AND pgthrottle._column_names(target, conkey::int[]) <@ names
+        AND 0 < ALL (conkey) AND coalesce((to_jsonb(pg_constraint) ->> 'conenforced')::boolean, true)
+    UNION ALL
+    SELECT conname::text, '23503',
+        format('num_nulls(%s) = 0 AND NOT EXISTS (SELECT FROM %s p WHERE %s OFFSET 0)', k.own, pgthrottle._qualified(confrelid), k.matches),
+        format('the row violates foreign key constraint "%s": %s has no such row', conname, pgthrottle._qualified(confrelid))
+    FROM pg_constraint, LATERAL (
+        SELECT string_agg(format('v.%I', own), ', ') AS own,
+            string_agg(format('p.%I OPERATOR(%s.%s) v.%I', other, oprnamespace::regnamespace, oprname, own), ' AND ') AS matches
+        FROM unnest(pgthrottle._column_names(target, conkey::int[]), pgthrottle._column_names(confrelid, confkey::int[]), conpfeqop) u(own, other, op)
+        JOIN pg_operator o ON o.oid = op) k
+    WHERE conrelid = target AND contype = 'f' AND conparentid = 0 AND confrelid <> target
+        AND pgthrottle._column_names(target, conkey::int[]) <@ names
+        AND coalesce((to_jsonb(pg_constraint) ->> 'conenforced')::boolean, true)
+        AND has_table_privilege(confrelid, 'SELECT') AND NOT row_security_active(confrelid)
+        AND has_schema_privilege((SELECT relnamespace FROM pg_class WHERE oid = confrelid), 'USAGE')
+$$;
+
+-- Raises the error that writing the rows would raise. Rows without a target address are new.
+CREATE OR REPLACE FUNCTION pgthrottle._foresee_statement(rows text, target regclass, names text[])
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('SELECT CASE WHEN num_nulls(%s) < 0 THEN true %s END FROM %s',
+        (SELECT string_agg(format('v.%I::%s', name, pgthrottle._type_name(type, typmod)), ', ')
+         FROM pgthrottle._columns(target) WHERE name = ANY (names)),
+        (SELECT string_agg(format('WHEN %s THEN pgthrottle._bad_row(%L, %L)', broken, code, message), ' ' ORDER BY rank)
+         FROM (
+            SELECT 1, '23502', CASE WHEN name = ANY (names) THEN format('num_nulls(v.%I) = 1', name) ELSE 'v.pgthrottle_tid IS NULL' END,
+                format('null value in column "%s" violates not-null constraint', name)
+            FROM pgthrottle._columns(target) WHERE not_null AND (name = ANY (names) OR NOT has_default)
+            UNION ALL
+            SELECT CASE code WHEN '23514' THEN 2 ELSE 3 END, code, broken, message FROM pgthrottle._foreseeable(target, names)
+         ) checks(rank, code, broken, message)),
+        rows)
+$$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._unforeseen(target regclass, names text[], key_index regclass)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT 'a dry run cannot foresee: ' || concat_ws('; ',
+        (SELECT 'constraints ' || string_agg(quote_ident(conname), ', ' ORDER BY conname) FROM pg_constraint
+         WHERE conrelid = target AND contype IN ('c', 'f', 'x') AND conparentid = 0
+            AND conname::text NOT IN (SELECT name FROM pgthrottle._foreseeable(target, names))),
+        (SELECT 'unique indexes ' || string_agg(indexrelid::regclass::text, ', ' ORDER BY indexrelid) FROM pg_index
+         WHERE indrelid = target AND indisunique AND indexrelid IS DISTINCT FROM key_index),
+        (SELECT 'foreign keys of ' || string_agg(DISTINCT pgthrottle._qualified(conrelid), ', ') FROM pg_constraint
+         WHERE confrelid = target AND contype = 'f'),
+        (SELECT 'triggers ' || string_agg(DISTINCT quote_ident(tgname), ', ') FROM pg_trigger
+         WHERE tgrelid = ANY (pgthrottle._tree(target)) AND NOT tgisinternal AND tgenabled <> 'D'),
+        CASE WHEN pgthrottle._kind(target) = 'p' THEN 'rows that fit no partition, and the partitions'' own constraints' END,
+        CASE WHEN row_security_active(target) THEN 'row security policies' END,
+        'errors in computed values and defaults; what other sessions write meanwhile')
+$$;

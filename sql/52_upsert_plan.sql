@@ -1,0 +1,216 @@
+-- Planning an upsert: every refusal that the catalog can justify, then every statement.
+
+CREATE OR REPLACE FUNCTION pgthrottle._check_upsert_tables(source regclass, target regclass, d pgthrottle._definition)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgthrottle._check_writable(target);
+    IF pgthrottle._kind(source) NOT IN ('r', 'p', 'm', 'v', 'f') THEN
+        PERFORM pgthrottle._raise('TH003', format('%s is not a table or a view', d.source), 'Name a table or a view as the source.');
+    ELSIF (SELECT NOT relispopulated FROM pg_class WHERE oid = source) THEN
+        PERFORM pgthrottle._raise('TH003', format('%s has not been populated', d.source), format('Run REFRESH MATERIALIZED VIEW %s.', d.source));
+    ELSIF pgthrottle._tree(source) && pgthrottle._tree(target) THEN
+        PERFORM pgthrottle._raise('TH003', format('%s and %s share their rows', d.source, d.target),
+            'Use throttled_update to change a table in place.');
+    ELSIF pgthrottle._has_heirs(target) THEN
+        PERFORM pgthrottle._raise('TH003', format('%s has inheritance children, across which no key is unique', d.target),
+            'Upsert into each child, or use declarative partitions.');
+    ELSIF d.missing = 'delete' AND row_security_active(source) THEN
+        PERFORM pgthrottle._raise('TH003', format('row security may hide rows of %s, which would count as missing', d.source),
+            'Copy the rows into a table without row security, or pass missing => ''keep''.');
+    END IF;
+END $$;
+
+-- A source with a unique index within the key has no duplicates, and can be walked in its order.
+CREATE OR REPLACE FUNCTION pgthrottle._source_index(source regclass, key_index regclass)
+RETURNS regclass LANGUAGE sql STABLE AS $$
+    SELECT k.index FROM pgthrottle._unique_keys(source) k
+    WHERE k.walkable AND NOT pgthrottle._has_heirs(source) AND NOT EXISTS (
+        SELECT FROM pgthrottle._key_parts(k.index) s JOIN pgthrottle._columns(source) sc USING (name)
+        WHERE NOT EXISTS (
+            SELECT FROM pgthrottle._key_parts(key_index) t
+            JOIN pgthrottle._columns((SELECT indrelid FROM pg_index WHERE indexrelid = key_index)) tc USING (name)
+            WHERE t.name = s.name
+              AND ((tc.base = sc.base AND tc.base_typmod IN (-1, sc.base_typmod))
+                  OR ARRAY[tc.base, sc.base] <@ '{int2,int4,int8}'::regtype[]::oid[])
+              AND NOT EXISTS (SELECT FROM pg_collation WHERE oid = t.collation_oid AND NOT collisdeterministic)))
+    ORDER BY k.is_primary DESC, k.index::oid LIMIT 1
+$$;
+
+-- A view or a foreign table has no stable rows to walk, so it is copied, as text.
+CREATE OR REPLACE FUNCTION pgthrottle._plan_copy(p pgthrottle._plan, job_id int, source regclass)
+RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+DECLARE
+    slots text[] := ARRAY(SELECT 'c' || num FROM pgthrottle._columns(source));
+BEGIN
+    DELETE FROM pgthrottle._my_work WHERE label = 'copy:' || job_id AND columns <> slots;
+    INSERT INTO pgthrottle._my_work (label, columns) VALUES ('copy:' || job_id, slots) ON CONFLICT DO NOTHING;
+    p.copy := (SELECT 'pgthrottle._work_' || id FROM pgthrottle._my_work WHERE label = 'copy:' || job_id);
+    SELECT string_agg(pgthrottle._encoded(format('s.%I', name), base), ', ' ORDER BY num),
+        format('(SELECT ctid, tableoid, %s FROM %s)', string_agg(format('c%s::%s%s AS %I', num,
+            pgthrottle._type_name(base, base_typmod), pgthrottle._collate(collation_oid), name), ', ' ORDER BY num), p.copy)
+    INTO p.copy_row, p.reader FROM pgthrottle._columns(source);
+    p.walk := pgthrottle._walk_by_ctid(p.copy::regclass);
+    RETURN p;
+END $$;
+
+-- Finding repeated and missing keys. Keys are hashed into buckets small enough for one chunk, so
+-- nothing is sorted or indexed as a whole; rows with equal hashes are then compared for real.
+CREATE OR REPLACE FUNCTION pgthrottle._plan_preparation(
+    p pgthrottle._plan, d pgthrottle._definition, index regclass, key text[], names text[])
+RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+DECLARE
+    source regclass := d.source;
+    target regclass := d.target;
+    store constant text := 'WITH stored AS (INSERT INTO pgthrottle._my_hashes (job_id, bucket, rel, hashes, %s)
+        SELECT $3[1]::int, (hash & 2147483647)::int %% (SELECT $3[2]::int) + 1, rel, pg_catalog.array_agg(hash), pg_catalog.array_agg(item)
+        FROM (%s OFFSET 0) h(hash, rel, item) GROUP BY 2, 3 RETURNING cardinality(hashes) AS n)
+        SELECT coalesce(sum(n), 0)::bigint FROM stored';
+    raw record;
+BEGIN
+    p.hash_source := format(store, 'tids', format('SELECT %s, pgthrottle_rel, pgthrottle_tid FROM %s WHERE pgthrottle_fault IS NULL',
+        pgthrottle._key_hash(index), pgthrottle._keyed_rows(p.reader, source, target, index, names)));
+    -- Rows written since the run began are not the source's to remove.
+    p.hash_target := format(store, 'keys', format(
+        'SELECT %s, 0::oid, ARRAY[%s]::text FROM %s WHERE %s AND %s AND %s AND age(xmin) NOT BETWEEN 0 AND age($3[3]::xid)',
+        pgthrottle._key_hash(index),
+        (SELECT string_agg(pgthrottle._encoded(quote_ident(name), base), ', ' ORDER BY array_position(key, name))
+         FROM pgthrottle._columns(target) WHERE name = ANY (key)),
+        d.target, pgthrottle._marker(), pgthrottle._has_key(target, index),
+        (SELECT coalesce(predicate, 'true') FROM pgthrottle._unique_keys(target) k WHERE k.index = _plan_preparation.index)));
+
+    -- Repeats are compared as the source has them: a value that cannot be converted is for the
+    -- writing phase to reject.
+    SELECT 'ROW(' || coalesce(string_agg(format('s.%I', name), ', '), '') || ')' AS image INTO raw
+    FROM unnest(names) name WHERE name NOT IN (SELECT k.name FROM pgthrottle._key_parts(index) k WHERE k.name IS NOT NULL);
+    p.rank_repeats := format(
+        'WITH ranked AS (
+            SELECT s.ctid AS tid, s.tableoid AS rel, %1$s AS key, row_number() OVER w AS n, count(*) OVER (PARTITION BY %2$s) AS total,
+                pg_catalog.record_image_ne(%3$s, first_value(%3$s) OVER w) AS differs
+            FROM (SELECT s.* FROM (SELECT pg_catalog.unnest((SELECT $1)), pg_catalog.unnest((SELECT $2))) a(tid, rel)
+                    JOIN %4$s s ON %5$s) s,
+                LATERAL (SELECT %6$s FROM (SELECT %7$s) v) pgthrottle_key
+            WINDOW w AS (PARTITION BY %2$s ORDER BY %8$s s.ctid, s.tableoid)),
+        losers AS (INSERT INTO pgthrottle._my_duplicate (job_id, tid, rel)
+            SELECT $3[1]::int, tid, rel FROM ranked WHERE n <> %9$s ON CONFLICT DO NOTHING RETURNING 1)
+        SELECT (SELECT count(*) FROM losers), count(DISTINCT key), min(key) FROM ranked WHERE differs',
+        (SELECT format('first_value(concat_ws('', '', %s)) OVER w', string_agg('pgthrottle_k' || n, ', ' ORDER BY n)) FROM pgthrottle._key_parts(index)),
+        (SELECT string_agg('pgthrottle_k' || n || pgthrottle._collate(collation_oid), ', ') FROM pgthrottle._key_parts(index)),
+        raw.image, p.reader, pgthrottle._is_at('s', 'a.tid', 'a.rel'), pgthrottle._key_aliases(index),
+        pgthrottle._values_of(source, target, key),
+        CASE WHEN d.order_by IS NOT NULL THEN pgthrottle._fragment('order_by', d.order_by) || ',' END,
+        CASE d.duplicates WHEN 'first' THEN '1' ELSE 'total' END);
+    RETURN p;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._plan_writes(
+    p pgthrottle._plan, d pgthrottle._definition, index regclass, names text[], changeable text[])
+RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+DECLARE
+    source regclass := d.source;
+    target regclass := d.target;
+    rows text := pgthrottle._addressed_rows(p.reader, source, target, names);
+    same_row text := pgthrottle._same_row(target, index);
+    extremes text;
+BEGIN
+    SELECT array_agg(sequence), string_agg(format('%s(v.%I)::bigint', CASE WHEN rising THEN 'max' ELSE 'min' END, name), ', ')
+    INTO p.sequences, extremes FROM pgthrottle._sequences(target, names);
+    p.compare := format(
+        'SELECT pg_catalog.array_agg(v.pgthrottle_tid) FILTER (WHERE t.pgthrottle_tid IS NULL),
+            pg_catalog.array_agg(v.pgthrottle_rel) FILTER (WHERE t.pgthrottle_tid IS NULL),
+            pg_catalog.array_agg(v.pgthrottle_tid) %1$s, pg_catalog.array_agg(v.pgthrottle_rel) %1$s,
+            pg_catalog.array_agg(t.pgthrottle_tid) %1$s, pg_catalog.array_agg(t.pgthrottle_rel) %1$s, ARRAY[%2$s]::bigint[]
+         FROM %3$s LEFT JOIN %4$s ON true
+         WHERE coalesce(v.pgthrottle_fault, CASE WHEN t.pgthrottle_tid IS NULL THEN true ELSE %5$s END)',
+        'FILTER (WHERE t.pgthrottle_tid IS NOT NULL)', extremes,
+        pgthrottle._keyed_rows(p.reader, source, target, index, names), pgthrottle._lookup(target, index, changeable),
+        (SELECT pgthrottle._differ(array_agg(format('t.%I', name)), array_agg(format('v.%I', name)), array_agg(base))
+         FROM pgthrottle._pairs(source, target, changeable)));
+    p.insert_rows := format('INSERT INTO %1$s (%2$s) OVERRIDING SYSTEM VALUE SELECT %2$s FROM %3$s',
+        d.target, pgthrottle._names(names), rows);
+    p.update_rows := format('UPDATE %s t SET %s FROM %s WHERE %s', d.target,
+        (SELECT string_agg(format('%1$I = v.%1$I', name), ', ') FROM unnest(changeable) name), rows, same_row);
+    IF pgthrottle._intercepts(target, 'update') THEN
+        p.lock_rows := format('SELECT FROM %s t, %s WHERE %s FOR NO KEY UPDATE OF t', d.target, rows, same_row);
+    END IF;
+    p.foresee := pgthrottle._foresee_statement(rows, target, names);
+    p.skips_inserts := pgthrottle._intercepts(target, 'insert');
+    p.hides_rows := row_security_active(target);
+    p.key_indexes := ARRAY(SELECT relname::text FROM pg_class WHERE oid = ANY (pgthrottle._tree(index)));
+    -- A later row may be this row's parent, or may free a unique value that this row needs.
+    p.postpones := array_remove(ARRAY[CASE WHEN pgthrottle._refers_to_itself(target) THEN '23503' END,
+        CASE WHEN changeable <> '{}' THEN '23505' END, CASE WHEN changeable <> '{}' THEN '23P01' END], NULL);
+    RETURN p;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._plan_missing(p pgthrottle._plan, target regclass, index regclass, key text[])
+RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+BEGIN
+    p.find_missing := format(
+        'SELECT pg_catalog.array_agg(t.pgthrottle_tid), pg_catalog.array_agg(t.pgthrottle_rel)
+         FROM (SELECT %s FROM (SELECT %s FROM pg_catalog.unnest($3) k) v) v, %s',
+        pgthrottle._key_aliases(index),
+        (SELECT string_agg(format('(k::text[])[%s]::%s%s AS %I', array_position(key, name), pgthrottle._type_name(base),
+            pgthrottle._collate(collation_oid), name), ', ') FROM pgthrottle._columns(target) WHERE name = ANY (key)),
+        pgthrottle._lookup(target, index, '{}'));
+    p.delete_missing := format('DELETE FROM %s t USING %s WHERE %s', pgthrottle._qualified(target),
+        pgthrottle._addresses(), pgthrottle._is_at('t', 'a.tid', 'a.rel'));
+    IF pgthrottle._intercepts(target, 'delete') AND has_any_column_privilege(target, 'UPDATE') THEN
+        p.lock_missing := format('SELECT FROM %s t, %s WHERE %s FOR UPDATE OF t', pgthrottle._qualified(target),
+            pgthrottle._addresses(), pgthrottle._is_at('t', 'a.tid', 'a.rel'));
+    END IF;
+    RETURN p;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._plan_upsert(r pgthrottle._runner)
+RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+DECLARE
+    d pgthrottle._definition := r.definition;
+    path text := r.settings ->> 'search_path';
+    source regclass := pgthrottle._table('source', d.source);
+    target regclass := pgthrottle._table('target', d.target);
+    deletes boolean := d.missing = 'delete';
+    m record;
+    changeable text[];
+    source_index regclass;
+    p pgthrottle._plan;
+BEGIN
+    PERFORM pgthrottle._check_upsert_tables(source, target, d);
+    SELECT * INTO m FROM pgthrottle._match(source, target, d.key, d.columns);
+    -- A column under a key expression can change without changing the key.
+    changeable := ARRAY(SELECT name FROM pgthrottle._pairs(source, target, CASE WHEN d.columns IS NULL THEN m.key || m.columns ELSE d.columns END)
+        WHERE d.on_conflict = 'update' AND NOT always
+          AND name NOT IN (SELECT k.name FROM pgthrottle._key_parts(m.key_index) k WHERE k.name IS NOT NULL));
+    PERFORM pgthrottle._check_grants(pgthrottle._lacks('SELECT', source), pgthrottle._lacks('SELECT', target),
+        pgthrottle._lacks('INSERT', target, m.key || m.columns), pgthrottle._lacks('UPDATE', target, changeable),
+        CASE WHEN deletes THEN pgthrottle._lacks('DELETE', target) END);
+    IF deletes THEN
+        PERFORM pgthrottle._check_cascade(target, (r.options).cascade);
+        p := pgthrottle._plan_missing(p, target, m.key_index, m.key);
+    END IF;
+    IF d.order_by IS NOT NULL THEN
+        PERFORM pgthrottle._check_statement('order_by', format('SELECT row_number() OVER (ORDER BY %s) FROM %s s',
+            pgthrottle._fragment('order_by', d.order_by), d.source), path);
+    END IF;
+    IF pgthrottle._is_stored(source) THEN
+        source_index := pgthrottle._source_index(source, m.key_index);
+        p.reader := format('(SELECT ctid, tableoid, * FROM %s)', d.source);
+        p.walk := CASE WHEN source_index IS NULL THEN pgthrottle._walk_by_ctid(source) ELSE pgthrottle._walk_by_index(source, source_index) END;
+    ELSE
+        p := pgthrottle._plan_copy(p, (r.run).job_id, source);
+    END IF;
+    p := pgthrottle._plan_preparation(p, d, m.key_index, m.key, m.key || m.columns);
+    p := pgthrottle._plan_writes(p, d, m.key_index, m.key || m.columns, changeable);
+    p.phases := array_remove(ARRAY[CASE WHEN p.copy IS NOT NULL THEN 'copying' END, CASE WHEN deletes THEN 'listing' END,
+        CASE WHEN deletes OR source_index IS NULL THEN 'scanning' END, CASE WHEN deletes OR source_index IS NULL THEN 'sorting' END,
+        'writing', 'retrying', 'checking', CASE WHEN deletes THEN 'deleting' END, CASE WHEN deletes THEN 'retrying deletes' END,
+        'analyzing', 'done'], NULL);
+    p.key_label := pgthrottle._key_label(m.key_index);
+    p.summary := format('%s into %s, key %s, columns %s', d.source, d.target, p.key_label,
+        coalesce(pgthrottle._names(m.columns), '(none)'));
+    p.signature := pgthrottle._digest(concat(p.summary, p.walk, p.phases, d.on_conflict, d.duplicates, d.order_by));
+    p.warnings := array_remove(ARRAY[
+        CASE WHEN d.columns IS NULL THEN format('%s lacks these columns of the source, which are ignored: ', d.target)
+            || pgthrottle._names(pgthrottle._source_only(source, target)) END,
+        CASE WHEN r.dry THEN pgthrottle._unforeseen(target, m.key || m.columns, m.key_index) END], NULL);
+    RETURN p;
+END $$;

@@ -1,0 +1,134 @@
+-- A run's row: who holds it, its checkpoint, and its history.
+
+-- A runner holds its job's lock in each of its transactions. A session lock would outlive a
+-- cancel, and under a pooler its client too. The second lock keeps the installer out.
+CREATE OR REPLACE FUNCTION pgthrottle._hold(job_id int)
+RETURNS void LANGUAGE plpgsql SET lock_timeout = 0 AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(7628404, job_id), pg_advisory_xact_lock_shared(7628405, 0);
+END $$;
+
+-- Another session that holds a job's lock, or is waiting to take it back.
+CREATE OR REPLACE FUNCTION pgthrottle._holder(job_id int)
+RETURNS int LANGUAGE sql AS $$
+    SELECT pid FROM pg_locks
+    WHERE locktype = 'advisory' AND classid = 7628404 AND objid = job_id::oid AND objsubid = 2 AND pid <> pg_backend_pid()
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    ORDER BY granted DESC LIMIT 1
+$$;
+
+-- A cancel or a crash can leave 'running' in the row, so the lock decides. It lapses for a moment
+-- at each COMMIT, hence the second looks.
+CREATE OR REPLACE FUNCTION pgthrottle._is_running(job_id int, pid int)
+RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    IF pid = pg_backend_pid() OR NOT EXISTS (SELECT FROM pg_stat_get_activity(pid) WHERE _is_running.pid IS NOT NULL) THEN
+        RETURN false;
+    END IF;
+    FOR i IN 1..30 LOOP
+        IF pgthrottle._holder(job_id) IS NOT NULL THEN
+            RETURN true;
+        END IF;
+        PERFORM pg_sleep(0.005);
+    END LOOP;
+    RETURN false;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._latest_run(job_id int)
+RETURNS pgthrottle._run LANGUAGE sql AS $$
+    SELECT jsonb_populate_record(NULL::pgthrottle._run, pgthrottle._stored(r))
+    FROM pgthrottle._my_run r WHERE r.job_id = _latest_run.job_id ORDER BY run DESC LIMIT 1
+$$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._locate_run(job int, number int)
+RETURNS tid LANGUAGE sql SET enable_indexscan = on AS $$
+    SELECT version FROM pgthrottle._my_run WHERE job_id = job AND run = number
+$$;
+
+-- Tells one update from another, for `repeat`.
+CREATE OR REPLACE FUNCTION pgthrottle._work_hash(d pgthrottle._definition)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT pgthrottle._digest(jsonb_build_array(d.kind, d.target, trim(d.assign), trim(d.filter))::text)
+$$;
+
+-- Writes the checkpoint, in the chunk's own transaction. Fails if another CALL has taken over.
+CREATE OR REPLACE FUNCTION pgthrottle._save(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET enable_seqscan = off SET enable_indexscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    n pgthrottle._run := r.run;
+    checkpoint jsonb := pgthrottle._stored(r.progress);
+    learnt jsonb := pgthrottle._stored(r.pacing);
+    place tid := r.version;
+BEGIN
+    FOR attempt IN 1..2 LOOP
+        UPDATE pgthrottle._my_run SET state = n.state, phase = coalesce((r.progress).at.phase, n.phase), reason = n.reason,
+            last_commit_at = n.last_commit_at, finished_at = n.finished_at, rows_expected = n.rows_expected,
+            rows_read = n.rows_read, inserted = n.inserted, updated = n.updated, unchanged = n.unchanged,
+            duplicates = n.duplicates, rejected = n.rejected, deleted = n.deleted, chunks = n.chunks,
+            slept_ms = n.slept_ms, rows_per_second = n.rows_per_second, ema_ms = n.ema_ms, target_ms = n.target_ms,
+            chunk_size = n.chunk_size, error = n.error, error_code = n.error_code, progress = checkpoint, pacing = learnt
+        WHERE version = place AND token = n.token AND run = n.run
+        RETURNING version INTO place;
+        IF FOUND THEN
+            r.version := place;
+            r.saved_at := clock_timestamp();
+            RETURN r;
+        END IF;
+        place := pgthrottle._locate_run(n.job_id, n.run);
+    END LOOP;
+    RAISE USING ERRCODE = 'TH101', MESSAGE = format('job %s has been taken over by another call', r.job),
+        HINT = 'Follow it in pgthrottle.status.';
+END $$;
+
+-- What a run keeps only while it can be resumed.
+CREATE OR REPLACE FUNCTION pgthrottle._clear_work(job int, copy_too boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM pgthrottle._my_hashes WHERE job_id = job;
+    DELETE FROM pgthrottle._my_duplicate WHERE job_id = job;
+    DELETE FROM pgthrottle._my_queue WHERE job_id = job;
+    IF copy_too THEN
+        BEGIN
+            DELETE FROM pgthrottle._my_work WHERE label = 'copy:' || job;
+        EXCEPTION WHEN lock_not_available THEN
+            -- pg_dump has it. The job's next run, or forget(), drops it.
+            NULL;
+        END;
+    END IF;
+END $$;
+
+-- Starts a new run. A job keeps its last 50 runs with their rejects, its last success, and the
+-- chunks of its last 5 runs.
+CREATE OR REPLACE FUNCTION pgthrottle._new_run(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    job int := (r.run).job_id;
+    number int := coalesce((r.run).run, 0) + 1;
+    kept int := CASE WHEN r.dry THEN 1 ELSE 50 END;
+BEGIN
+    DELETE FROM pgthrottle._my_chunk WHERE job_id = job AND run <= number - least(kept, 5);
+    DELETE FROM pgthrottle._my_reject WHERE job_id = job AND run <= number - kept;
+    DELETE FROM pgthrottle._my_run WHERE job_id = job AND run <= number - kept
+        AND run IS DISTINCT FROM (SELECT max(run) FROM pgthrottle._my_run WHERE job_id = job AND state = 'done' AND NOT r.dry);
+    INSERT INTO pgthrottle._my_run (job_id, run, definition_hash, pid, token)
+    VALUES (job, number, pgthrottle._work_hash(r.definition), pg_backend_pid(), gen_random_uuid());
+    r.run := pgthrottle._latest_run(job);
+    r.progress := NULL;
+    r.rate_at := clock_timestamp();
+    r.rate_rows := 0;
+    RETURN r;
+END $$;
+
+-- A run keeps its latest 5000 chunks or so, and an ever thinner sample of the earlier ones.
+CREATE OR REPLACE FUNCTION pgthrottle._thin_chunks(n pgthrottle._run)
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    old bigint := n.chunks - 5000;
+    stride bigint := 2 ^ ceil(log(2, greatest(old / 2000.0, 1)));
+    previous bigint := 2 ^ ceil(log(2, greatest((old - 250) / 2000.0, 1)));
+BEGIN
+    DELETE FROM pgthrottle._my_chunk
+    WHERE job_id = n.job_id AND run = n.run AND chunk BETWEEN CASE WHEN stride = previous THEN old - 250 ELSE 0 END AND old
+      AND chunk % stride <> 0;
+END $$;

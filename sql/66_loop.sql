@@ -1,0 +1,225 @@
+-- The one loop that commits and sleeps. Each turn is a short transaction that does one thing:
+-- a chunk, the accounting for it, or a slice of a wait.
+
+CREATE OR REPLACE FUNCTION pgthrottle._end(r pgthrottle._runner, state text, reason text DEFAULT NULL)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    r.ended := true;
+    r.run.state := state;
+    r.run.reason := reason;
+    IF state <> 'interrupted' THEN
+        r.run.finished_at := clock_timestamp();
+    END IF;
+    IF state = 'failed' THEN
+        r.run.error := concat_ws('. ', (r.failure).message, nullif((r.failure).detail, ''));
+        r.run.error_code := (r.failure).code;
+    ELSIF state = 'done' AND (r.run).rows_per_second IS NULL THEN
+        r.run.rows_per_second := (r.run).rows_read * 1000 / greatest(pgthrottle._ms(clock_timestamp() - (r.run).started_at), 1);
+    END IF;
+    r := pgthrottle._save(r);
+    IF state IN ('done', 'cancelled') OR r.dry THEN
+        PERFORM pgthrottle._adopt(r.settings), pgthrottle._clear_work((r.run).job_id, copy_too => true);
+    END IF;
+    RETURN CASE WHEN (r.definition).kind = 'loop' THEN r ELSE pgthrottle._notify_summary(r) END;
+END $$;
+
+-- Records the chunk that has just been committed, and lets the controller set the sleep.
+CREATE OR REPLACE FUNCTION pgthrottle._account(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    now timestamptz := clock_timestamp();
+    work_ms float8 := r.chunk_ms + greatest(pgthrottle._ms(now - (r.pacing).work_since), 0);
+    since_ms float8 := pgthrottle._ms(now - r.rate_at);
+    verdict record;
+    n pgthrottle._run;
+    wait_ms float8;
+BEGIN
+    -- Losing this record in a crash loses no work, so it need not wait for the disk.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    verdict := pgthrottle._pace_chunk(r, work_ms);
+    r := verdict.runner;
+    r := pgthrottle._apply_caps(r, work_ms);
+    wait_ms := CASE WHEN (r.wait).cause IN ('rows', 'wal', 'probe') THEN greatest(pgthrottle._ms((r.wait).until - now) - verdict.sleep_ms, 0) ELSE 0 END;
+    n := r.run;
+    n.chunks := n.chunks + 1;
+    n.reason := (r.wait).reason;
+    IF since_ms >= 1000 THEN
+        n.rows_per_second := (n.rows_read - r.rate_rows) * 1000 / since_ms;
+        n.rows_per_second := (n.rows_per_second + coalesce(nullif((r.run).rows_per_second, 0), n.rows_per_second)) / 2;
+        r.rate_at := now;
+        r.rate_rows := n.rows_read;
+    END IF;
+    IF r.held_ms <= verdict.sleep_ms + wait_ms THEN
+        r.held := r.wait;
+    END IF;
+    INSERT INTO pgthrottle._my_chunk (job_id, run, chunk, at, phase, rows_read, chunk_size, work_ms, observed_ms, ema_ms,
+        target_ms, sleep_ms, wait_ms, cause, reason, total_rows, total_slept_ms)
+    VALUES (n.job_id, n.run, n.chunks, now, r.chunk_phase, r.chunk_rows, n.chunk_size, work_ms, verdict.observed_ms, n.ema_ms,
+        n.target_ms, verdict.sleep_ms, wait_ms + r.held_ms, (r.held).cause, (r.held).reason, n.rows_read,
+        n.slept_ms + verdict.sleep_ms + wait_ms);
+    IF n.chunks > 5000 AND n.chunks % 250 = 0 THEN
+        PERFORM pgthrottle._thin_chunks(n);
+    END IF;
+    r.run := n;
+    r.unmeasured := false;
+    r.chunk_ms := 0;
+    r.held_ms := 0;
+    RETURN pgthrottle._save(r);
+END $$;
+
+-- Sleeps one slice. pg_sleep holds a snapshot, so slices are short, with a COMMIT after each.
+CREATE OR REPLACE FUNCTION pgthrottle._rest(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    started timestamptz := clock_timestamp();
+    ms float8;
+BEGIN
+    PERFORM pg_sleep(least(pgthrottle._slice_ms(r), pgthrottle._ms((r.wait).until - started),
+        greatest(coalesce(pgthrottle._ms(least(r.deadline, r.timeout_at) - started), 'Infinity'), 5)) / 1000);
+    ms := pgthrottle._ms(clock_timestamp() - started);
+    IF (r.wait).cause <> 'pause' THEN
+        r.run.slept_ms := (r.run).slept_ms + ms;
+    END IF;
+    IF (r.wait).cause IN ('lock', 'lag', 'pause') THEN
+        r.held := r.wait;
+        r.held_ms := r.held_ms + ms;
+    END IF;
+    RETURN pgthrottle._observe_rest(r, ms);
+END $$;
+
+-- Shows why the job waits, without a write for every slice.
+CREATE OR REPLACE FUNCTION pgthrottle._publish_wait(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    IF (r.wait).reason IS DISTINCT FROM (r.run).reason
+        AND ((r.wait).cause <> 'lag' OR (r.run).reason IS NULL OR clock_timestamp() > r.saved_at + interval '500 ms') THEN
+        PERFORM set_config('synchronous_commit', 'off', true);
+        r.run.reason := (r.wait).reason;
+        r := pgthrottle._save(r);
+    END IF;
+    RETURN r;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._stop_if_due(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    now timestamptz := clock_timestamp();
+    -- However short the time, a CALL should get something done.
+    grace interval := CASE WHEN r.advanced THEN '0' ELSE interval '250 ms' END;
+BEGIN
+    IF now >= r.deadline + grace AND (r.opened OR (r.wait).cause IS NOT NULL) THEN
+        RETURN pgthrottle._end(r, 'interrupted', 'its time was up');
+    ELSIF now >= r.timeout_at AND (r.advanced OR (r.wait).until > now) THEN
+        -- The real timeout might strike during a COMMIT, where nothing can add a hint.
+        r.failure := ROW('57014', format('job %s stopped just short of statement_timeout', r.job), NULL,
+            'Its progress is kept: call again to go on, or SET statement_timeout = 0 first.');
+        RETURN pgthrottle._end(r, 'interrupted', 'statement_timeout');
+    END IF;
+    RETURN r;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._work_on(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    r.wait := NULL;
+    r := pgthrottle._start_clock(r);
+    IF (r.definition).kind = 'loop' THEN
+        r.ended := true;
+        r.run.reason := NULL;
+        PERFORM set_config('synchronous_commit', 'off', true);
+        RETURN pgthrottle._save(r);
+    END IF;
+    PERFORM pgthrottle._adopt(r.settings);
+    IF NOT r.opened THEN
+        RETURN pgthrottle._open(r);
+    END IF;
+    RETURN pgthrottle._observe_work(pgthrottle._step(r));
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._next_move(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    j record;
+    tuned pgthrottle._options;
+    finished boolean := r.opened AND (r.progress).at.phase = 'done';
+BEGIN
+    IF r.unmeasured THEN
+        RETURN pgthrottle._account(r);
+    ELSIF (r.failure).code IS NOT NULL THEN
+        RETURN pgthrottle._end(r, 'failed');
+    ELSIF r.opened AND (r.progress).at.exhausted THEN
+        PERFORM pgthrottle._adopt(r.settings);
+        RETURN pgthrottle._save(pgthrottle._move_on(r));
+    END IF;
+    SELECT paused, cancelled, options INTO j FROM pgthrottle._my_job WHERE id = (r.run).job_id;
+    tuned := jsonb_populate_record(NULL::pgthrottle._options, j.options);
+    IF tuned IS DISTINCT FROM r.options THEN
+        r.options := tuned;
+        r.wait := NULL;
+        r.pacing.free_at := NULL;
+    END IF;
+    IF finished AND (j.paused OR j.cancelled
+        OR clock_timestamp() >= least(coalesce((r.wait).until, '-infinity'), r.deadline, r.timeout_at)) THEN
+        RETURN pgthrottle._end(r, 'done');
+    ELSIF j.cancelled THEN
+        r.failure := ROW('TH204', format('job %s was cancelled', r.job), 'Its committed chunks stay.', 'Calling again starts a new run.');
+        RETURN pgthrottle._end(r, 'cancelled');
+    END IF;
+    r := pgthrottle._stop_if_due(r);
+    IF r.ended THEN
+        RETURN r;
+    ELSIF j.paused THEN
+        r.wait := ROW('pause', 'paused; pgthrottle.resume() lets it go on', clock_timestamp() + interval '100 ms');
+    ELSIF ((r.wait).until > clock_timestamp()) IS NOT TRUE AND NOT finished THEN
+        r := pgthrottle._check_lag(r);
+    END IF;
+    IF clock_timestamp() > r.noticed_at + interval '2 s' AND ((r.definition).kind <> 'loop' OR (r.wait).cause IN ('lag', 'pause')) THEN
+        r := pgthrottle._notify_progress(r);
+    END IF;
+    IF finished OR (r.wait).until > clock_timestamp() THEN
+        RETURN pgthrottle._rest(pgthrottle._publish_wait(r));
+    END IF;
+    RETURN pgthrottle._work_on(r);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._turn(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    f pgthrottle._failure;
+    context text;
+BEGIN
+    PERFORM pgthrottle._hold((r.run).job_id);
+    BEGIN
+        RETURN pgthrottle._next_move(r);
+    EXCEPTION WHEN OTHERS OR query_canceled THEN
+        GET STACKED DIAGNOSTICS f.code = RETURNED_SQLSTATE, f.message = MESSAGE_TEXT, f.detail = PG_EXCEPTION_DETAIL,
+            f.hint = PG_EXCEPTION_HINT, context = PG_EXCEPTION_CONTEXT;
+        IF f.code = 'TH101' THEN
+            RAISE;
+        END IF;
+    END;
+    IF f.code IN ('55P03', '40P01', '40001', 'TH900') THEN
+        RETURN pgthrottle._give_way(r, f, context);
+    END IF;
+    f.hint := coalesce(nullif(f.hint, ''), CASE WHEN f.code = '57014' THEN 'Its progress is kept: call again to go on.'
+        ELSE 'Committed chunks stay. Repair the cause and call again.' END);
+    r.failure := f;
+    RETURN CASE WHEN f.code = '57014' THEN pgthrottle._end(r, 'interrupted', f.message) ELSE pgthrottle._end(r, 'failed') END;
+END $$;
+
+-- A procedure that commits can have no SET clause, so it leaves all logic to functions that do.
+CREATE OR REPLACE PROCEDURE pgthrottle._work(INOUT r pgthrottle._runner)
+LANGUAGE plpgsql AS $$
+BEGIN
+    WHILE NOT r.ended LOOP
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        r := pgthrottle._turn(r);
+    END LOOP;
+    COMMIT;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._raise_failure(f pgthrottle._failure)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgthrottle._raise(f.code, f.message, f.hint, f.detail) WHERE f.code IS NOT NULL
+$$;

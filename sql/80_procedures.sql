@@ -1,0 +1,124 @@
+-- The procedures that users call.
+
+CREATE OR REPLACE FUNCTION pgthrottle._accept(job text, dry boolean, restart boolean, schedule text,
+    d pgthrottle._definition, o pgthrottle._options, settings jsonb)
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    saved record;
+    r pgthrottle._runner;
+BEGIN
+    -- A NULL that was meant as "yes" must not write.
+    PERFORM pgthrottle._require(dry IS NOT NULL, 'dry_run', dry, 'as true or false');
+    PERFORM pgthrottle._require(schedule IS NULL OR NOT dry, 'schedule', schedule, 'only without dry_run');
+    d := pgthrottle._resolve(d, settings ->> 'search_path');
+    SELECT * INTO saved FROM pgthrottle._save_job(coalesce(job, d.kind || ':' || d.target), dry, d, o, settings,
+        restart IS TRUE, schedule IS NOT NULL);
+    IF schedule IS NULL THEN
+        RETURN pgthrottle._launch(saved.job_id, saved.resume, o.max_runtime);
+    END IF;
+    PERFORM pgthrottle._schedule(saved.job_id, schedule, saved.resume);
+    r.ended := true;
+    RETURN r;
+END $$;
+
+CREATE OR REPLACE PROCEDURE pgthrottle._call(job text, dry boolean, restart boolean, schedule text,
+    d pgthrottle._definition, o pgthrottle._options)
+LANGUAGE plpgsql AS $$
+DECLARE
+    settings pg_catalog.jsonb := pgthrottle._settings();
+    r pgthrottle._runner;
+BEGIN
+    CALL pgthrottle._require_commit();
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    r := pgthrottle._accept(job, dry, restart, schedule, d, o, settings);
+    CALL pgthrottle._work(r);
+    PERFORM pgthrottle._raise_failure(r.failure);
+END $$;
+
+CREATE OR REPLACE PROCEDURE pgthrottle.throttled_upsert(
+    source text, target text,
+    key text[] DEFAULT NULL, columns text[] DEFAULT NULL, on_conflict text DEFAULT 'update',
+    duplicates text DEFAULT 'error', order_by text DEFAULT NULL, max_rejects bigint DEFAULT 0,
+    missing text DEFAULT 'keep', max_missing float8 DEFAULT 0.05, cascade boolean DEFAULT false,
+    job text DEFAULT NULL, dry_run boolean DEFAULT false, restart boolean DEFAULT false,
+    max_runtime interval DEFAULT NULL, schedule text DEFAULT NULL,
+    pacing text DEFAULT 'automatic', target_ms float8 DEFAULT NULL, chunk_size int DEFAULT NULL,
+    alpha float8 DEFAULT NULL, factor float8 DEFAULT NULL, max_sleep_ms float8 DEFAULT NULL,
+    max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
+    max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
+LANGUAGE plpgsql AS $$
+BEGIN
+    CALL pgthrottle._call(job, dry_run, restart, schedule,
+        ROW('upsert', target, source, key, columns, on_conflict, duplicates, order_by, missing, NULL, NULL, NULL),
+        ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
+            max_rows_per_second, max_wal_per_second, max_runtime, max_rejects, max_missing, cascade, NULL));
+END $$;
+
+COMMENT ON PROCEDURE pgthrottle.throttled_upsert IS
+    'Inserts the source''s new rows into the target and updates the changed ones, in paced, committed chunks.';
+
+CREATE OR REPLACE PROCEDURE pgthrottle.throttled_update(
+    target text, assign text, filter text DEFAULT NULL,
+    repeat boolean DEFAULT false, cascade boolean DEFAULT false,
+    job text DEFAULT NULL, dry_run boolean DEFAULT false, restart boolean DEFAULT false,
+    max_runtime interval DEFAULT NULL, schedule text DEFAULT NULL,
+    pacing text DEFAULT 'automatic', target_ms float8 DEFAULT NULL, chunk_size int DEFAULT NULL,
+    alpha float8 DEFAULT NULL, factor float8 DEFAULT NULL, max_sleep_ms float8 DEFAULT NULL,
+    max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
+    max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
+LANGUAGE plpgsql AS $$
+BEGIN
+    CALL pgthrottle._call(job, dry_run, restart, schedule,
+        ROW('update', target, NULL, NULL, NULL, NULL, NULL, NULL, NULL, assign, filter, NULL),
+        ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
+            max_rows_per_second, max_wal_per_second, max_runtime, NULL, NULL, cascade, repeat));
+END $$;
+
+COMMENT ON PROCEDURE pgthrottle.throttled_update IS
+    'UPDATE target SET assign WHERE filter, once per row, in paced, committed chunks.';
+
+CREATE OR REPLACE PROCEDURE pgthrottle.throttled_delete(
+    target text, filter text,
+    archive_to text DEFAULT NULL, cascade boolean DEFAULT false,
+    job text DEFAULT NULL, dry_run boolean DEFAULT false, restart boolean DEFAULT false,
+    max_runtime interval DEFAULT NULL, schedule text DEFAULT NULL,
+    pacing text DEFAULT 'automatic', target_ms float8 DEFAULT NULL, chunk_size int DEFAULT NULL,
+    alpha float8 DEFAULT NULL, factor float8 DEFAULT NULL, max_sleep_ms float8 DEFAULT NULL,
+    max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
+    max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
+LANGUAGE plpgsql AS $$
+BEGIN
+    CALL pgthrottle._call(job, dry_run, restart, schedule,
+        ROW('delete', target, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, filter, archive_to),
+        ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
+            max_rows_per_second, max_wal_per_second, max_runtime, NULL, NULL, cascade, NULL));
+END $$;
+
+COMMENT ON PROCEDURE pgthrottle.throttled_delete IS
+    'DELETE FROM target WHERE filter, or a move to archive_to, in paced, committed chunks.';
+
+CREATE OR REPLACE FUNCTION pgthrottle._accept_saved(job text, max_runtime interval, resume_only boolean)
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    o pgthrottle._options;
+BEGIN
+    o.max_runtime := max_runtime;
+    PERFORM pgthrottle._check_options(o);
+    RETURN pgthrottle._launch_saved(pgthrottle._own_job(job), max_runtime, resume_only IS TRUE, keep_options => resume_only IS TRUE);
+END $$;
+
+CREATE OR REPLACE PROCEDURE pgthrottle.run(job text, max_runtime interval DEFAULT NULL, resume_only boolean DEFAULT false)
+LANGUAGE plpgsql AS $$
+DECLARE
+    r pgthrottle._runner;
+BEGIN
+    CALL pgthrottle._require_commit();
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    r := pgthrottle._accept_saved(job, max_runtime, resume_only);
+    CALL pgthrottle._work(r);
+    PERFORM pgthrottle._raise_failure(r.failure);
+END $$;
+
+COMMENT ON PROCEDURE pgthrottle.run IS 'Runs a saved job: goes on with its unfinished run, or starts a new one.';

@@ -1,0 +1,87 @@
+-- Pacing for a loop of the user's: each call is one turn of the usual loop, with their work as the chunk.
+
+CREATE OR REPLACE FUNCTION pgthrottle._accept_pace(
+    job text, rows bigint, work_ms float8, o pgthrottle._options, began timestamptz, settings jsonb)
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    arrived timestamptz := clock_timestamp();
+    given jsonb := pgthrottle._stored(o);
+    j pgthrottle._my_job;
+    r pgthrottle._runner;
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    PERFORM pgthrottle._check_name('name', job), pgthrottle._require(rows >= 0, 'rows', rows, 'a number of rows, 0 or more'),
+        pgthrottle._require(work_ms >= 0 AND work_ms <= 1e12, 'work_ms', work_ms, 'a finite number of milliseconds, 0 or more');
+    SELECT * INTO j FROM pgthrottle._my_job WHERE name = job AND NOT dry;
+    IF NOT FOUND THEN
+        INSERT INTO pgthrottle._my_job (name, definition, settings, saved_options, options)
+        VALUES (job, '{"kind": "loop"}', settings, '{}', '{}') ON CONFLICT DO NOTHING;
+        j := pgthrottle._own_job(job);
+    ELSIF j.definition ->> 'kind' <> 'loop' THEN
+        PERFORM pgthrottle._raise('TH009', format('job %s is a saved %s', job, j.definition ->> 'kind'), 'Give the loop another name.');
+    END IF;
+    PERFORM pgthrottle._claim(j);
+    -- What tune() has set holds until the loop itself passes something new.
+    IF given IS DISTINCT FROM j.definition -> 'given' THEN
+        PERFORM pgthrottle._check_options(o);
+        UPDATE pgthrottle._my_job SET options = given, definition = definition || jsonb_build_object('given', given)
+        WHERE id = j.id RETURNING * INTO j;
+    END IF;
+    r := pgthrottle._runner_for(j, NULL);
+    r.timeout_at := NULL;
+    IF (r.run).state IN ('running', 'interrupted')
+        AND coalesce(((r.run).pacing ->> 'work_since')::timestamptz, (r.run).started_at) > began - coalesce(work_ms, 0) * interval '1 ms' - interval '1 min' THEN
+        r := pgthrottle._take_over(r);
+        r.rate_at := (r.run).started_at;
+        r.rate_rows := 0;
+        -- In a PL/pgSQL loop, the work began when the last call returned.
+        began := greatest(least(began, (r.pacing).work_since), CASE WHEN (r.pacing).work_since >= statement_timestamp() THEN NULL ELSE began END);
+    ELSE
+        PERFORM pgthrottle._close_run(j, dropped => false);
+        r := pgthrottle._wake(pgthrottle._new_run(r));
+    END IF;
+    r.opened := true;
+    r.run.phase := 'writing';
+    IF work_ms IS DISTINCT FROM 0 THEN
+        r.run.rows_read := (r.run).rows_read + coalesce(rows, 0);
+        r.run.last_commit_at := arrived;
+        r.unmeasured := true;
+        r.chunk_phase := 'writing';
+        r.chunk_rows := coalesce(rows, 0);
+        r.chunk_ms := coalesce(work_ms, pgthrottle._ms(arrived - began));
+        r.pacing.work_since := NULL;
+        r := pgthrottle._observe_work(r);
+    END IF;
+    RETURN r;
+END $$;
+
+CREATE OR REPLACE PROCEDURE pgthrottle.pace(name text, rows bigint DEFAULT NULL, work_ms float8 DEFAULT NULL,
+    pacing text DEFAULT 'automatic', target_ms float8 DEFAULT NULL,
+    alpha float8 DEFAULT NULL, factor float8 DEFAULT NULL, max_sleep_ms float8 DEFAULT NULL,
+    max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
+    max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
+LANGUAGE plpgsql AS $$
+DECLARE
+    began pg_catalog.timestamptz := pg_catalog.now();
+    r pgthrottle._runner;
+BEGIN
+    CALL pgthrottle._require_commit();
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    r := pgthrottle._accept_pace(name, rows, work_ms,
+        ROW(pacing, target_ms, NULL, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
+            max_rows_per_second, max_wal_per_second, NULL, NULL, NULL, NULL, NULL), began, pgthrottle._settings());
+    CALL pgthrottle._work(r);
+    PERFORM pgthrottle._raise_failure(r.failure);
+END $$;
+
+COMMENT ON PROCEDURE pgthrottle.pace IS
+    'For a loop of your own: commits, times the work since the last call, and waits as a job would.';
+
+CREATE OR REPLACE FUNCTION pgthrottle.finish(name text)
+RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT pgthrottle._close_run(j, dropped => false) FROM pgthrottle._my_job j
+    WHERE j.name = finish.name AND j.definition ->> 'kind' = 'loop'
+$$;
+
+COMMENT ON FUNCTION pgthrottle.finish IS 'Marks a loop that used pace() as done, so that its next use is a new run.';
