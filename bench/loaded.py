@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 
-from bench import contenders, tables, workloads
+from bench import contenders, load, tables, workloads
 from bench.lab import WARM_UP, Lab
 from bench.model import Figures, Ref, Scene, Target, Trial
 from bench.tables import Data
@@ -48,6 +48,7 @@ def _steady(percent: int, limits: Mapping[str, float], least_speed: float) -> Sc
         if percent == 75:
             unindexed = partial(upsert, "automatic", lab.window, rate, indexed=False)
             yield Trial(busy, "automatic-unindexed", unindexed)
+        yield Trial(busy, "load", partial(load.staging, lab, lab.window, rate))
         yield Trial("idle", "automatic", partial(upsert, "automatic", lab.window / 2))
         for kind, workload in CHANGES.items():
             measure = partial(workload, lab, "automatic")
@@ -63,6 +64,7 @@ def _steady(percent: int, limits: Mapping[str, float], least_speed: float) -> Sc
                 f"speed / its idle speed ({kind})", speed(busy), ">=", least_speed, speed("idle")
             )
         )
+    targets += protection(busy, "load", "a file load, while it stages", limits)
     if percent == 75:
         targets += protection(busy, "automatic-unindexed", "start on an unindexed source", limits)
     title = f"The job starts under live traffic at {percent}% of capacity"

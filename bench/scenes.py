@@ -3,9 +3,9 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from bench import idle, loaded, step
+from bench import idle, load, loaded, step
 
-SCENES = {scene.name: scene for scene in [*idle.SCENES, *loaded.SCENES, step.SCENE, idle.GROWTH]}
-for _module in ("bench.load", "bench.simulate"):
-    if find_spec(_module):
-        SCENES |= {scene.name: scene for scene in import_module(_module).SCENES}
+_ALL = [*idle.SCENES, *loaded.SCENES, step.SCENE, idle.GROWTH, *load.SCENES]
+if find_spec("bench.simulate"):
+    _ALL += import_module("bench.simulate").SCENES
+SCENES = {scene.name: scene for scene in _ALL}

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from pgthrottle.database import Connection, query
 from pgthrottle.status import Status
 
 # The timeline covers the whole run thinly, and chunks its end in full. Times are read as numbers
-# because psycopg cannot read them under every DateStyle.
+# because psycopg cannot read them under every DateStyle. A wait for a lock, a standby or a resume
+# comes before its chunk; the others follow it.
 _HISTORY = """
-    SELECT DISTINCT ON (chunk) extract(epoch FROM at)::float8, sleep_ms + wait_ms, cause,
+    SELECT DISTINCT ON (chunk) extract(epoch FROM at)::float8,
+           sleep_ms + CASE WHEN cause IN ('lock', 'lag', 'pause') THEN 0 ELSE wait_ms END, cause,
            total_rows, total_slept_ms, observed_ms, ema_ms, target_ms
     FROM (TABLE pgthrottle.timeline UNION ALL TABLE pgthrottle.chunks) history
     WHERE job = %s AND owner = %s AND run = %s
@@ -53,13 +56,15 @@ def series(start: float, points: Sequence[Point]) -> Series:
     """Spread out what the totals gained from each point to the next."""
     result = Series(start, start, points, [], {})
     rows, slept_ms = 0, 0.0
-    for point in points:
+    for point, following in zip_longest(points, points[1:]):
         at = max(point.at, result.end + 1e-6)
         end = at + point.rest_ms / 1000
+        if following:  # `tune` can cut a sleep short.
+            end = max(at, min(end, following.at))
         result.rows.append(Span(result.end, at, point.total_rows - rows))
-        # Chunks that were thinned out are taken to have slept for the cause of the next one kept.
-        thinned_ms = point.total_slept_ms - slept_ms - point.rest_ms
-        for span in (Span(result.end, at, thinned_ms / 1000), Span(at, end, end - at)):
+        # Sleep before this chunk, that of thinned-out chunks included, is put down to its cause.
+        before_ms = point.total_slept_ms - slept_ms - point.rest_ms
+        for span in (Span(result.end, at, before_ms / 1000), Span(at, end, end - at)):
             if span.amount > 1e-6:
                 result.sleeps.setdefault(point.cause, []).append(span)
         result.end, rows, slept_ms = end, point.total_rows, point.total_slept_ms
