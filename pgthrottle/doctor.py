@@ -229,8 +229,11 @@ def _cron(conn: Connection) -> Finding:
                 "pg_cron", "problem", f"{_some(scheduled)} cannot run: {message}", remedy
             )
         return Finding("pg_cron", "note", f"{message} (only schedules need it)", remedy)
-    active = query(conn, "SELECT jobname FROM cron.job WHERE active AND username = current_user")
-    if lost := [job for job in scheduled if (f"pgthrottle:{job}",) not in active]:
+    has_entry = (
+        "SELECT EXISTS (SELECT FROM cron.job WHERE active AND username = current_user"
+        " AND command = format('CALL pgthrottle.tick(%%L, starts => true)', %s::text))"
+    )
+    if lost := [job for job in scheduled if not value(conn, has_entry, [job])]:
         remedy = "Schedule it again with the same call, or run `pgthrottle unschedule JOB`."
         return Finding(
             "pg_cron", "problem", f"{_some(lost)} has no active entry in cron.job", remedy

@@ -20,8 +20,8 @@ def faults(conn):
 
 
 def test_a_fresh_installation_is_healthy_whatever_the_session(db):
-    db.execute("SET IntervalStyle = iso_8601; SET quote_all_identifiers = on")
     db.execute("SET search_path = pgthrottle")
+    db.execute("SET IntervalStyle = iso_8601; SET quote_all_identifiers = on")
     assert faults(db) == []
     assert scalar(db, "SHOW search_path") == "pgthrottle"
 

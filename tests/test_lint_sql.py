@@ -1,5 +1,7 @@
 """Static checks of the installed SQL."""
 
+import re
+
 import pglast
 
 from pgthrottle.bundle import Bundle
@@ -12,9 +14,20 @@ ROUTINES = """
       AND (p.pronamespace = 'pgthrottle'::regnamespace OR p.proname LIKE 'throttled%')
 """
 CHECK = """
-    SELECT lineno, level, message FROM lint.plpgsql_check_function_tb(
+    SELECT lineno, level, message, statement FROM lint.plpgsql_check_function_tb(
         %s::oid::regprocedure, %s::oid::regclass, fatal_errors => false, extra_warnings => true)
 """
+FALSE_ALARMS = [
+    # Running a statement that is given to it is this routine's purpose.
+    r"pgthrottle\._query:\d+: warning: cannot determinate a result of dynamic SQL",
+    # It commits inside a handler on purpose, to learn from the error whether the caller could.
+    r"pgthrottle\._require_commit:\d+: error: cannot (commit|roll back) while a subtransaction",
+    # Polymorphic: its example only gives the type, which the checker has to guess.
+    r"pgthrottle\._or_null:\w+: warning.*(target type is different|unused parameter .example)",
+    # The checker takes a procedure's single composite INOUT for the whole result row.
+    r".*: warning extra: composite OUT variable .* is not single argument",
+    r".*: warning: too many attributes for target variables \(CALL\)",
+]
 
 
 def test_plpgsql_check_finds_nothing(require, own_server):
@@ -25,12 +38,13 @@ def test_plpgsql_check_finds_nothing(require, own_server):
         admin.execute("CREATE SCHEMA lint; CREATE EXTENSION plpgsql_check SCHEMA lint")
         routines = admin.execute(ROUTINES).fetchall()
         findings = [
-            f"{name}:{line}: {level}: {message}"
+            f"{name}:{line}: {level}: {message} ({statement})"
             for oid, name, table in routines
-            for line, level, message in admin.execute(CHECK, [oid, table])
+            for line, level, message, statement in admin.execute(CHECK, [oid, table])
         ]
     assert "throttled_upsert" in {name for _, name, _ in routines}
-    assert not findings, "\n".join(findings)
+    real = [each for each in findings if not re.match("|".join(FALSE_ALARMS), each)]
+    assert not real, "\n".join(real)
 
 
 def statement_kinds(script):
