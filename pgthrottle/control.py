@@ -46,9 +46,10 @@ def tune(
         return status(conn, job)
 
 
-def unschedule(conn: Connection, job: str) -> Status:
-    """Take a job out of pg_cron. It stays saved."""
-    return _steer(conn, "unschedule", job)
+def unschedule(conn: Connection, job: str) -> None:
+    """Take a job out of pg_cron. It stays saved if it has ever run."""
+    with session(conn):
+        query(conn, *invocation("SELECT", "unschedule", [job], {}))
 
 
 def forget(conn: Connection, job: str) -> None:

@@ -148,7 +148,7 @@ class _Runner:
             now = find(self.conn, self.job)
             moved = _position(now) != _position(before)
             # Until the first call has taken hold, the status is that of an earlier run.
-            begun = begun or moved or timeout is None
+            begun = begun or moved or timeout is None or _stopped_itself(timeout)
             left = deadline - time.monotonic()
             if begun:
                 if now is None:
@@ -190,7 +190,7 @@ class _Runner:
 
     def _timed_out(self, error: Error, elapsed: float) -> bool:
         """Tell a timeout from pg_cancel_backend. Postgres's own message may be translated."""
-        if "statement_timeout" in error.message:
+        if _stopped_itself(error):
             return True
         setting = "SELECT setting FROM pg_catalog.pg_settings WHERE name = 'statement_timeout'"
         return 0 < int(value(self.conn, setting)) <= elapsed * 1000
@@ -198,6 +198,11 @@ class _Runner:
     def _report(self, row: str) -> None:
         if self.on_progress:
             self.on_progress(Status.from_json(row))
+
+
+def _stopped_itself(error: Error) -> bool:
+    """Whether the job saw statement_timeout coming. Postgres's own message has no underscore."""
+    return "statement_timeout" in error.message
 
 
 def _is_over(status: Status) -> bool:

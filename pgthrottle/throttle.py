@@ -40,14 +40,11 @@ class Throttle:
         If the block raises, its open transaction is rolled back.
         """
         require_idle(self.conn)
-        if self._begun:
-            self._pace(work_ms=0)
-        else:
+        if not self._begun:
             with session(self.conn):
                 check_options(self.conn, self._options, LoopOptions.__optional_keys__)
-            # Options go with the first call only, so that `tune` is not undone.
-            self._pace(work_ms=0, **self._options)
-            self._begun = True
+        self._pace(work_ms=0)
+        self._begun = True
         chunk, started = Chunk(rows), time.perf_counter()
         try:
             yield chunk
@@ -83,6 +80,7 @@ class Throttle:
             )
         self.conn.commit()
 
-    def _pace(self, **options: object) -> None:
+    def _pace(self, **measured: float | None) -> None:
+        options = {**self._options, **measured}
         with autocommit(self.conn):
             long_query(self.conn, *invocation("CALL", "pace", [self.name], options))

@@ -24,6 +24,7 @@ class Column:
     name: str
     type: str
     base_type: str
+    modifier: int
     collate: str
     composite: bool
     converted: bool
@@ -66,6 +67,7 @@ WHERE c.oid = pg_catalog.to_regclass(%s) AND c.relkind IN ('r', 'p', 'v', 'm', '
 
 _COLUMNS = """
 SELECT t.attname::text, format_type(t.atttypid, t.atttypmod), format_type(base.oid, -1),
+       base.modifier,
        coalesce(' COLLATE ' || nullif(t.attcollation, 0)::regcollation, ''), base.typtype = 'c',
        (s.atttypid, s.atttypmod) <> (t.atttypid, t.atttypmod)
 FROM unnest(%s::text[]) WITH ORDINALITY AS wanted (name, place)
@@ -73,9 +75,10 @@ JOIN pg_attribute t ON t.attrelid = %s::oid AND t.attname = wanted.name
 JOIN pg_attribute s ON s.attrelid = %s::oid AND s.attname = wanted.name
 CROSS JOIN LATERAL (
     WITH RECURSIVE chain AS (
-        SELECT oid, typtype, typbasetype FROM pg_type WHERE oid = t.atttypid
+        SELECT oid, typtype, typbasetype, typtypmod, t.atttypmod AS modifier
+        FROM pg_type WHERE oid = t.atttypid
         UNION ALL
-        SELECT y.oid, y.typtype, y.typbasetype
+        SELECT y.oid, y.typtype, y.typbasetype, y.typtypmod, chain.typtypmod
         FROM chain JOIN pg_type y ON y.oid = chain.typbasetype)
     SELECT * FROM chain WHERE typtype <> 'd') base
 ORDER BY wanted.place

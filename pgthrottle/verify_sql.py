@@ -116,6 +116,8 @@ def converter(layout: Layout) -> tuple[Composed, Composed] | None:
         given: Composable = _alias(layout, column, "r")
         if column.composite:  # Such a variable takes no text; reading a row never truncates.
             given = SQL("{}::text::{}").format(given, SQL(column.type))
+        elif column.base_type == "interval":  # In `interval hour`, COPY reads 5 as five hours.
+            given = SQL("interval_in({}::text::cstring, 0, {})").format(given, column.modifier)
         return SQL("DECLARE v {} := {}; BEGIN {} := v; END;").format(
             SQL(column.type), given, _alias(layout, column)
         )

@@ -96,8 +96,8 @@ def test_renewal_keeps_what_was_tuned_and_waits_out_a_pause(db, connect, monkeyp
     wait_for(lambda: sum(each.state == "paused" for each in seen) > 4)
     pgthrottle.tune(db, JOB, chunk_size=7, max_rows_per_second=400)
     pgthrottle.resume(db, JOB)
-    result = job.result(60)
-    assert (result.state, result.chunk_size) == ("done", 7)
+    assert job.result(60).state == "done"
+    assert scalar(db, "SELECT count(*) FROM pgthrottle.chunks WHERE rows_read = 7") > 20
     assert each_row_written_once(db)
 
 

@@ -78,6 +78,7 @@ def test_extra_rows_count_only_on_request(db, cli):
         ("point", "(1,2)", "1,2", "(1,2.0000000001)", "(1)"),
         ("timestamptz", "2024-01-01Z", "2024-01-01 01:00+01", "2024-01-01 0:0:0.000001Z", "soon"),
         ("interval", "1 day", "1d", "24 hours", "long"),
+        ("interval hour", "5 hours", "5", "5 min", "long"),
         ("int4range", "[1,3)", "[1,2]", "[1,4)", "[3,1)"),
         ("tsvector", "a b", "b a", "a", "'"),
     ],

@@ -29,11 +29,13 @@ _one_or_all = stack(
 )
 
 
-def _report(status: Status, text: str, as_json: bool) -> None:
+def _report(job: Status | str, text: str, as_json: bool) -> None:
+    """Print the outcome for a job, given by name alone if it may be gone."""
+    row = job.to_dict() if isinstance(job, Status) else {"job": job}
     if as_json:
-        print_json(status.to_dict())
+        print_json(row)
     else:
-        say(f"{one_line(status.job)}: {text}")
+        say(f"{one_line(row['job'])}: {text}")
 
 
 def _report_all(count: int, verb: str, as_json: bool) -> None:
@@ -61,7 +63,8 @@ def pause(
         if job is None:
             _report_all(control.pause_all(conn), "paused", as_json)
         else:
-            _report(control.pause(conn, job, owner=owner), "paused", as_json)
+            status = control.pause(conn, job, owner=owner)
+            _report(status, status.state, as_json)
 
 
 @click.command()
@@ -114,7 +117,8 @@ def tune(
 def unschedule(job: str, dbname: str | None, as_json: bool) -> None:
     """Take a job out of pg_cron."""
     with connect(dbname) as conn:
-        _report(control.unschedule(conn, job), "unscheduled", as_json)
+        control.unschedule(conn, job)
+    _report(job, "unscheduled", as_json)
 
 
 @click.command()
@@ -123,7 +127,4 @@ def forget(job: str, dbname: str | None, as_json: bool) -> None:
     """Drop a job with its history and rejects."""
     with connect(dbname) as conn:
         control.forget(conn, job)
-    if as_json:
-        print_json({"job": job})
-    else:
-        say(f"{one_line(job)}: forgotten")
+    _report(job, "forgotten", as_json)
