@@ -23,7 +23,6 @@ CREATE TYPE pgthrottle._runner AS (
     chunk_rows  bigint,
     chunk_writes bigint,
     chunk_ms    float8,
-    in_flight   int,
     -- Setbacks.
     suspects    bigint,   -- the next so many rows hold one that fails
     ceiling     bigint,   -- a chunk size to grow back from

@@ -6,7 +6,8 @@ DECLARE
     size float8 := (r.pacing).model.size;
 BEGIN
     IF pgthrottle._phase_writes((r.progress).at.phase) THEN
-        size := coalesce(pgthrottle._fixed_size(r.options), least(size, (r.options).max_rows_per_second / 10));
+        size := coalesce(pgthrottle._fixed_size(r.options),
+            least(pgthrottle._learnt_size((r.pacing).model, (r.run).chunks), (r.options).max_rows_per_second / 10));
     END IF;
     RETURN greatest(1, least(size, r.ceiling, r.suspects / 2));
 END $$;
@@ -156,7 +157,7 @@ BEGIN
     PERFORM pgthrottle._adopt(r.settings);
     r.lock_waits := r.lock_waits + 1;
     r.ceiling := greatest(CASE WHEN r.opened THEN pgthrottle._step_size(r) / 2 END, 1);
-    r.pacing.model.alone_ms := 0;
+    r.pacing.model.clear_ms := 0;
     r.wait := ROW('lock',
         CASE WHEN f.code = '40001' THEN f.message
         ELSE 'a lock is held by ' || coalesce('pid ' || pgthrottle._blocker(r, context), 'another session') END,

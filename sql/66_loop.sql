@@ -39,7 +39,7 @@ BEGIN
     verdict := pgthrottle._pace_chunk(r, work_ms);
     r := verdict.runner;
     r := pgthrottle._apply_caps(r, work_ms);
-    wait_ms := CASE WHEN (r.wait).cause IN ('rows', 'wal', 'probe') THEN greatest(pgthrottle._ms((r.wait).until - now) - verdict.sleep_ms, 0) ELSE 0 END;
+    wait_ms := CASE WHEN (r.wait).cause IN ('rows', 'wal') THEN greatest(pgthrottle._ms((r.wait).until - now) - verdict.sleep_ms, 0) ELSE 0 END;
     n := r.run;
     n.chunks := n.chunks + 1;
     n.reason := (r.wait).reason;
@@ -72,10 +72,12 @@ CREATE OR REPLACE FUNCTION pgthrottle._rest(r pgthrottle._runner)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     started timestamptz := clock_timestamp();
+    asked_ms float8 := least(pgthrottle._slice_ms(r.wait), pgthrottle._ms((r.wait).until - started),
+        greatest(coalesce(pgthrottle._ms(least(r.deadline, r.timeout_at) - started), 'Infinity'), 5));
     ms float8;
 BEGIN
-    PERFORM pg_sleep(least(pgthrottle._slice_ms(r), pgthrottle._ms((r.wait).until - started),
-        greatest(coalesce(pgthrottle._ms(least(r.deadline, r.timeout_at) - started), 'Infinity'), 5)) / 1000);
+    started := clock_timestamp();
+    PERFORM pg_sleep(asked_ms / 1000);
     ms := pgthrottle._ms(clock_timestamp() - started);
     IF (r.wait).cause <> 'pause' THEN
         r.run.slept_ms := (r.run).slept_ms + ms;
@@ -84,7 +86,8 @@ BEGIN
         r.held := r.wait;
         r.held_ms := r.held_ms + ms;
     END IF;
-    RETURN pgthrottle._observe_rest(r, ms);
+    r.pacing := pgthrottle._observe_rest(r.pacing, asked_ms, ms);
+    RETURN r;
 END $$;
 
 -- Shows why the job waits, without a write for every slice.
@@ -133,7 +136,9 @@ BEGIN
     IF NOT r.opened THEN
         RETURN pgthrottle._open(r);
     END IF;
-    RETURN pgthrottle._observe_work(pgthrottle._step(r));
+    r := pgthrottle._step(r);
+    r.pacing := pgthrottle._observe_work(r.pacing, r.options);
+    RETURN r;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._next_move(r pgthrottle._runner)

@@ -50,7 +50,7 @@ BEGIN
         r.chunk_rows := coalesce(rows, 0);
         r.chunk_ms := coalesce(work_ms, pgthrottle._ms(arrived - began));
         r.pacing.work_since := NULL;
-        r := pgthrottle._observe_work(r);
+        r.pacing := pgthrottle._observe_work(r.pacing, r.options);
     END IF;
     RETURN r;
 END $$;
