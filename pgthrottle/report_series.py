@@ -13,17 +13,20 @@ from pgthrottle.status import Status
 # comes before its chunk; the others follow it.
 _HISTORY = """
     SELECT DISTINCT ON (chunk) extract(epoch FROM at)::float8,
-           sleep_ms + CASE WHEN cause IN ('lock', 'lag', 'pause') THEN 0 ELSE wait_ms END, cause,
+           held_ms, sleep_ms + wait_ms - held_ms, cause,
            total_rows, total_slept_ms, observed_ms, ema_ms, target_ms
-    FROM (TABLE pgthrottle.timeline UNION ALL TABLE pgthrottle.chunks) history
+    FROM (TABLE pgthrottle.timeline UNION ALL TABLE pgthrottle.chunks) history,
+         LATERAL (SELECT CASE WHEN cause IN ('lock', 'lag', 'pause') THEN wait_ms ELSE 0 END)
+             gate (held_ms)
     WHERE job = %s AND owner = %s AND run = %s
     ORDER BY chunk"""
 
 
 class Point(NamedTuple):
-    """One chunk. It ended at `at` (Unix time), and the job then slept for `rest_ms`."""
+    """One chunk. A gate held it for `held_ms`; it ended at `at` (Unix time); `rest_ms` followed."""
 
     at: float
+    held_ms: float
     rest_ms: float
     cause: str | None
     total_rows: int
@@ -31,6 +34,10 @@ class Point(NamedTuple):
     observed_ms: float | None
     ema_ms: float | None
     target_ms: float | None
+
+    @property
+    def slept_before_ms(self) -> float:
+        return self.total_slept_ms - self.rest_ms
 
 
 class Span(NamedTuple):
@@ -55,19 +62,20 @@ class Series:
 def series(start: float, points: Sequence[Point]) -> Series:
     """Spread out what the totals gained from each point to the next."""
     result = Series(start, start, points, [], {})
-    rows, slept_ms = 0, 0.0
+    rows, slept_ms, cause = 0, 0.0, None
     for point, following in zip_longest(points, points[1:]):
-        at = max(point.at, result.end + 1e-6)
-        end = at + point.rest_ms / 1000
-        if following:  # `tune` can cut a sleep short.
-            end = max(at, min(end, following.at))
+        at, rest_ms = max(point.at, result.end + 1e-6), point.rest_ms
+        if following:  # A rest is recorded as planned, and may have been shorter.
+            rest_ms = max(0.0, min(rest_ms, following.slept_before_ms - point.slept_before_ms))
+        end = at + rest_ms / 1000
         result.rows.append(Span(result.end, at, point.total_rows - rows))
-        # Sleep before this chunk, that of thinned-out chunks included, is put down to its cause.
-        before_ms = point.total_slept_ms - slept_ms - point.rest_ms
+        # The sleep of thinned-out chunks goes to the nearest cause. Totals leave out pauses.
+        before_ms = max(point.held_ms, point.slept_before_ms - slept_ms)
+        cause = point.cause or cause
         for span in (Span(result.end, at, before_ms / 1000), Span(at, end, end - at)):
             if span.amount > 1e-6:
-                result.sleeps.setdefault(point.cause, []).append(span)
-        result.end, rows, slept_ms = end, point.total_rows, point.total_slept_ms
+                result.sleeps.setdefault(cause, []).append(span)
+        result.end, rows, slept_ms = end, point.total_rows, point.slept_before_ms + rest_ms
     return result
 
 

@@ -51,6 +51,8 @@ def test_demo_cleans_up_when_stopped(tmp_path, stop, after):
             output += line
             if after in line:
                 os.killpg(demo.pid, stop)  # a terminal signals the whole group
+                break
+        output += demo.stderr.read()
 
     assert demo.returncode == 130, output
     assert "Traceback" not in output

@@ -23,8 +23,8 @@ def job(db, tables):
     return pgthrottle.upsert(db, "s", "t", job="nightly", **SLEEPY)
 
 
-def point(at, rest_ms, cause, total_rows, total_slept_ms):
-    return Point(at, rest_ms, cause, total_rows, total_slept_ms, 1, 1, 1)
+def point(at, rest_ms, cause, total_rows, total_slept_ms, held_ms=0):
+    return Point(at, held_ms, rest_ms, cause, total_rows, total_slept_ms, 1, 1, 1)
 
 
 def texts(svg):
@@ -32,24 +32,30 @@ def texts(svg):
 
 
 def test_rows_fall_in_the_work_and_sleep_after_it():
-    run = series(100, [point(101, 2000, "lag", 50, 2000), point(104, 0, None, 80, 2000)])
+    run = series(100, [point(101, 2000, "load", 50, 2000), point(104, 0, None, 80, 2000)])
     assert [per_second(run.rows, t, t + 1) for t in range(100, 104)] == [50, 0, 0, 30]
-    assert [per_second(run.sleeps["lag"], t, t + 1) for t in range(100, 104)] == [0, 1, 1, 0]
-    assert list(run.sleeps) == ["lag"]
+    assert [per_second(run.sleeps["load"], t, t + 1) for t in range(100, 104)] == [0, 1, 1, 0]
+    assert list(run.sleeps) == ["load"]
+
+
+def test_a_pause_shows_before_the_chunk_that_it_held():
+    run = series(0, [point(1, 0, None, 10, 0), point(11, 0, "pause", 20, 0, held_ms=9900)])
+    assert per_second(run.sleeps["pause"], 1, 11) == pytest.approx(0.99)
 
 
 def test_thinned_history_keeps_the_totals():
     run = series(0, [point(10, 100, "load", 1000, 5100), point(20, 0, None, 3000, 6100)])
     assert per_second(run.rows, 0, 20) * 20 == pytest.approx(3000)
     slept = {cause: per_second(spans, 0, 20) * 20 for cause, spans in run.sleeps.items()}
-    assert slept == pytest.approx({"load": 5.1, None: 1})
+    assert slept == pytest.approx({"load": 6.1})
 
 
 def test_series_of_a_real_run_adds_up_to_its_status(db, job):
     run = read_series(db, job)
     assert sum(span.amount for span in run.rows) == 200
     slept = sum(span.amount for spans in run.sleeps.values() for span in spans)
-    assert slept * 1000 == pytest.approx(job.slept_ms, rel=0.2, abs=5)
+    last_rest_ms = SLEEPY["max_sleep_ms"]  # planned, but not taken
+    assert slept * 1000 == pytest.approx(job.slept_ms, abs=last_rest_ms + 1)
 
 
 @pytest.mark.parametrize(
