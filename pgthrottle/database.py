@@ -99,7 +99,7 @@ def long_query(
 ) -> list[Row]:
     """Run a statement that may take long, and cancel it if the caller is interrupted.
 
-    `on_status` gets the status row, as JSON, of each notice that carries one.
+    `on_status` gets the status row, as JSON, of each start or progress notice.
 
     The statement runs in a thread: an exception raised inside a libpq notice callback, Ctrl-C
     among them, would be lost, and psycopg cancels only once.
@@ -108,7 +108,7 @@ def long_query(
     ended = threading.Event()
 
     def listen(notice: psycopg.errors.Diagnostic) -> None:
-        if notice.constraint_name in ("start", "progress", "summary") and notice.datatype_name:
+        if notice.constraint_name in ("start", "progress") and notice.datatype_name:
             events.put(notice.datatype_name)
 
     def work() -> None:

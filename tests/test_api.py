@@ -140,6 +140,16 @@ def test_a_cancel_by_the_dba_is_not_taken_for_a_timeout(db, connect):
     assert isinstance(job.exception(30), pgthrottle.Interrupted)
 
 
+def test_progress_says_how_far_and_why(db, connect):
+    seen = []
+    job = in_thread(pgthrottle.upsert, connect(), "s", "t", on_progress=seen.append, **SLOW)
+    report = wait_for(lambda: next((each for each in seen if each.rows_per_second), None))
+    pgthrottle.cancel(db, JOB)
+    assert isinstance(job.exception(30), pgthrottle.Cancelled)
+    assert (report.state, type(report.eta)) == ("running", timedelta)
+    assert 0 < report.percent < 100
+
+
 def test_an_error_in_the_callback_stops_the_job_and_reaches_the_caller(db):
     def on_progress(progress):
         raise LookupError(progress.job, threading.current_thread())

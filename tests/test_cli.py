@@ -19,6 +19,7 @@ from client_support import (
     make_tables,
     under_way,
 )
+from test_faults import pooled  # noqa: F401
 
 import pgthrottle
 from support import scalar, status, wait_for
@@ -137,6 +138,20 @@ def test_a_signal_stops_the_server_and_the_same_command_resumes(db, cli, spawn, 
     )
     assert cli("upsert", "s", "t", *FAST_FLAGS).returncode == 0
     assert each_row_written_once(db)
+
+
+def test_through_pgbouncer(db, cli, spawn, request):
+    pooler = request.getfixturevalue("pooled")().info
+    where = ["-d", f"host={pooler.host} port={pooler.port}"]
+    process = spawn("upsert", "s", "t", *SLOW_FLAGS, *where)
+    under_way(db)
+    process.send_signal(signal.SIGINT)
+    code, _, err = ended(process)
+    assert (code, "did not confirm" in err) == (130, False)
+    assert cli("upsert", "s", "t", *FAST_FLAGS, *where).returncode == 0
+    assert each_row_written_once(db)
+    db.execute("ALTER TABLE s ALTER v TYPE text")
+    assert cli("verify", "s", "t", "--exact", *where).returncode == 0
 
 
 def test_the_cancel_is_repeated_when_a_trigger_swallows_it(db, spawn):

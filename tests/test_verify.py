@@ -309,3 +309,14 @@ def test_command_refuses_an_unclear_source(db, cli, tmp_path):
     ]:
         result = cli("verify", *arguments, cwd=tmp_path)
         assert (result.returncode, complaint in result.stderr) == (2, True), result.stderr
+
+
+def test_real_data_before_and_after_an_upsert(db, runways):
+    columns = [f"{column.name} text" for column in db.execute("TABLE runways LIMIT 0").description]
+    db.execute(f"CREATE TABLE incoming ({', '.join(columns)})")
+    with db.cursor().copy("COPY incoming FROM STDIN (FORMAT csv, HEADER)") as copy:
+        copy.write((runways / "runways-2026-08-22.csv").read_bytes())
+    before = pgthrottle.verify(db, "incoming", "runways")
+    assert (before.missing, before.different, before.same) == (573, 994, 46617)
+    pgthrottle.upsert(db, "incoming", "runways")
+    assert tally(pgthrottle.verify(db, "incoming", "runways")) == {"same": 48184, "extra": 3}

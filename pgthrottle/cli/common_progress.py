@@ -24,7 +24,7 @@ _REJECTS_SHOWN = 10
 def _figures(status: Status) -> str:
     parts = [] if status.percent is None else [f"{int(status.percent)}%"]
     parts.append(f"{status.rows_read:,} rows")
-    if status.rows_per_second:
+    if status.rows_per_second and status.state != "paused":
         parts.append(f"{status.rows_per_second:,.0f} rows/s")
     if status.eta is not None:
         parts.append(f"{duration(status.eta)} left")
@@ -44,14 +44,12 @@ def _bar(status: Status) -> Group:
 
 def _lines() -> OnProgress:
     """A reporter for logs: a line now and then, and one when the job is paused or resumed."""
-    due, state = time.monotonic() + 1, "running"
+    due, paused = time.monotonic() + 1, False
 
     def report(status: Status) -> None:
-        nonlocal due, state
-        if status.state not in ("running", "paused"):
-            return
-        if time.monotonic() >= due or status.state != state:
-            due, state = time.monotonic() + _LINE_EVERY, status.state
+        nonlocal due, paused
+        if time.monotonic() >= due or paused != (status.state == "paused"):
+            due, paused = time.monotonic() + _LINE_EVERY, status.state == "paused"
             note(f"{one_line(status.job)}: {_figures(status)} ({_activity(status)})")
 
     return report
@@ -110,7 +108,8 @@ def _summary(status: Status, options: Mapping[str, object]) -> str:
 
 
 def _show_rejects(conn: Connection, status: Status, dry_run: bool) -> None:
-    for reject in rejects(conn, status.job, dry_run=dry_run, limit=_REJECTS_SHOWN):
+    # A dry run has already warned of its bad rows.
+    for reject in () if dry_run else rejects(conn, status.job, limit=_REJECTS_SHOWN):
         row = json.dumps(reject.data, ensure_ascii=False)
         note(one_line(f"rejected: {reject.message[:200]}: {row[:120]}{'...' * (len(row) > 120)}"))
     note(f"The rejected rows are in pgthrottle.{'dry_run_rejects' if dry_run else 'rejects'}.")

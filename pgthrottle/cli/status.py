@@ -47,6 +47,11 @@ def _remark(job: Status) -> str:
     return f"{job.rejected:,} rejected" if job.rejected else ""
 
 
+def _rate(job: Status) -> str:
+    current = job.rows_per_second is not None and job.state in ("running", "done")
+    return f"{job.rows_per_second:,.0f}" if current else ""
+
+
 def _table(jobs: list[Status]) -> RenderableType:
     if not jobs:
         return Text("No jobs.")
@@ -62,7 +67,7 @@ def _table(jobs: list[Status]) -> RenderableType:
             Text(job.state, style=_COLORS.get(job.state, "")),
             "" if job.percent is None else str(int(job.percent)),
             _cell(job.rows_read),
-            "" if job.rows_per_second is None else _cell(round(job.rows_per_second)),
+            _rate(job),
             _cell(job.eta),
             Text(_remark(job)),
         )
