@@ -83,13 +83,11 @@ def load(
 
         def hand_over(status: Status) -> None:
             if rejects is not None:
-                rows = load_rejects.by_line(conn, status, dry_run=dry_run)
-                load_rejects.write(rejects, job.staging.columns, rows)
+                with load_rejects.by_line(conn, status, dry_run=dry_run) as rows:
+                    load_rejects.write(rejects, job.staging.columns, rows)
             if on_rejects and status.rejected:
-                rows = load_rejects.by_line(conn, status, dry_run=dry_run)
-                on_rejects(status.rejected, rows)
-                for _ in rows:  # frees the connection
-                    pass
+                with load_rejects.by_line(conn, status, dry_run=dry_run) as rows:
+                    on_rejects(status.rejected, rows)
 
         with job.holding():
             if unfinished := job.stage(on_progress):

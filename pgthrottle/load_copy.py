@@ -9,8 +9,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import IO, TypeAlias
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from pgthrottle.errors import Refused
 from pgthrottle.jobs import OnProgress
@@ -22,7 +22,20 @@ from pgthrottle.throttle import Throttle
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 """A path, "-" for standard input, or a stream opened in binary mode."""
 
-_REPORT_EVERY = 0.5
+_MAX_CHUNK_BYTES = 2 * 2**20
+
+
+class _Differs(Exception):
+    """The file is not the one whose rows are staged."""
+
+
+class _Piece(NamedTuple):
+    """A batch ready for COPY, and the checkpoint after it."""
+
+    columns: list[str]
+    data: bytes
+    rows: int
+    checkpoint: dict[str, Any]
 
 
 @dataclass
@@ -50,6 +63,8 @@ def opened(file: File) -> Iterator[Input]:
     if not isinstance(file, str | os.PathLike):
         yield Input(file, str(getattr(file, "name", "the input")))
     elif file == "-":
+        if sys.stdin is None:
+            raise Refused("standard input is closed", hint="Pipe the file in, or name it.")
         yield Input(sys.stdin.buffer, "standard input")
     else:
         with ExitStack() as stack:
@@ -76,7 +91,7 @@ class Copier:
     on_header: Callable[[], None]
     on_progress: OnProgress | None = None
     deadline: float = float("inf")
-    _report_at: float = field(default_factory=lambda: time.monotonic() + _REPORT_EVERY)
+    _goal: int = 0  # bytes in the next chunk
 
     def run(self) -> Status | None:
         """Stage the whole file, or return the status at which time ran out."""
@@ -97,56 +112,66 @@ class Copier:
                     stream.seek(start)
 
     def _copy(self, stream: IO[bytes]) -> Status | None:
+        waiting: list[_Piece] = []
+        loop = None
+        for piece in self._unstaged(stream):
+            if waiting and piece.columns != waiting[0].columns:
+                loop = self._write(waiting, loop)
+            if not piece.data:
+                self.staging.append(piece.columns, b"", piece.checkpoint)
+                self.on_header()
+            elif loop and time.monotonic() > self.deadline:
+                return replace(loop, state="interrupted", rows_read=0, pid=None)
+            else:
+                waiting.append(piece)
+                if sum(len(each.data) for each in waiting) >= self._goal:
+                    loop = self._write(waiting, loop)
+        if waiting:
+            self._write(waiting, loop)
+        self.source.check_unchanged()
+        self.staging.append([], b"", self.staging.checkpoint | {"complete": True})
+        self.staging.end_loop()
+        return None
+
+    def _unstaged(self, stream: IO[bytes]) -> Iterator[_Piece]:
+        """The batches after the checkpoint, once those before it have proved to be the same."""
         # The digest is of the rows as sent, so it also tells when options or column types differ.
-        staging, saved = self.staging, self.staging.checkpoint
+        saved = self.staging.checkpoint
         digest, batches, rows = hashlib.sha256(), 0, 0
-        checkpoint: dict[str, object] = {}
-        wrote = False
         for batch in self.read(stream):
             columns, data = list(batch.cells), encode(batch)
             digest.update(repr(columns).encode())
             digest.update(data)
             batches, rows = batches + 1, rows + len(batch.lines)
-            checkpoint = {"batches": batches, "rows": rows, "digest": digest.hexdigest()}
-            if batches <= saved.get("batches", 0):
-                if batches == saved["batches"] and checkpoint["digest"] != saved["digest"]:
+            if batches > saved.get("batches", 0):
+                if saved.get("complete"):
                     raise _Differs
-            elif saved.get("complete"):
+                checkpoint = {"batches": batches, "rows": rows, "digest": digest.hexdigest()}
+                yield _Piece(columns, data, len(batch.lines), checkpoint)
+            elif batches == saved["batches"] and digest.hexdigest() != saved["digest"]:
                 raise _Differs
-            elif not data:
-                staging.append(columns, data, checkpoint)
-                self.on_header()
-            elif wrote and time.monotonic() > self.deadline:
-                return replace(self._status(), state="interrupted", rows_read=0, pid=None)
-            else:
-                with self.throttle.chunk(len(batch.lines)):
-                    staging.append(columns, data, checkpoint)
-                wrote = True
-                self._report()
         if batches < saved.get("batches", 0):
             raise _Differs
-        self.source.check_unchanged()
-        staging.append([], b"", checkpoint | {"complete": True})
-        staging.end_loop()
-        return None
 
-    def _status(self) -> Status:
-        loop = status(self.staging.conn, self.staging.loop)
+    def _write(self, pieces: list[_Piece], before: Status | None) -> Status:
+        """Commit the pieces as one paced chunk, empty the list, and return the load's status."""
+        last, data = pieces[-1], b"".join(piece.data for piece in pieces)
+        with self.throttle.chunk(sum(piece.rows for piece in pieces)):
+            self.staging.append(last.columns, data, last.checkpoint)
+        pieces.clear()
         size = self.source.size
-        return replace(
-            loop,
+        now = replace(
+            status(self.staging.conn, self.staging.loop),
             job=self.staging.job,
             kind="upsert",
             phase="staging",
-            rows_read=self.staging.checkpoint["rows"],
+            rows_read=last.checkpoint["rows"],
             percent=min(100.0, 100 * self.source.stream.tell() / size) if size else None,
         )
-
-    def _report(self) -> None:
-        if self.on_progress and time.monotonic() > self._report_at:
-            self.on_progress(self._status())
-            self._report_at = time.monotonic() + _REPORT_EVERY
-
-
-class _Differs(Exception):
-    """The file is not the one whose rows are staged."""
+        # Pacing a chunk costs about as much as copying one batch, but short chunks hurt live
+        # traffic least. So they grow only while the server asks for no sleep.
+        slept = now.slept_ms != (before.slept_ms if before else 0)
+        self._goal = 0 if slept else min(2 * len(data), _MAX_CHUNK_BYTES)
+        if self.on_progress:
+            self.on_progress(now)
+        return now

@@ -4,7 +4,9 @@ import csv
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -17,26 +19,36 @@ from pgthrottle.status import Reject, Status
 
 _BY_LINE = """
 COPY (SELECT data::text, sqlstate, message FROM {view} WHERE job = {job} AND run = {run}
-      ORDER BY (data->>{line})::int8 LIMIT {limit}) TO STDOUT
+      ORDER BY (data->>{line})::int8) TO STDOUT
 """
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[-+]?\d+\.?\d*([eE][-+]?\d+)?", re.ASCII)
 
 
-def by_line(
-    conn: Connection, status: Status, *, dry_run: bool, limit: int | None = None
-) -> Iterator[Reject]:
-    """Stream the rejects of a run. The connection is busy until the last has been taken."""
+@contextmanager
+def by_line(conn: Connection, status: Status, *, dry_run: bool) -> Iterator[Iterator[Reject]]:
+    """Stream the rejects of a run. The connection is busy until the block ends."""
     statement = sql.SQL(_BY_LINE).format(
         view=sql.Identifier("pgthrottle", "dry_run_rejects" if dry_run else "rejects"),
         job=status.job,
         run=status.run,
         line=LINE,
-        limit=limit,
     )
     with translated(), psycopg.Cursor(conn) as cursor, cursor.copy(statement) as copy:
-        for data, sqlstate, message in copy.rows():
-            yield Reject(json.loads(data), sqlstate, message)
+        rows = copy.rows()
+        yield (_reject(*row) for row in rows)
+        deque(rows, maxlen=0)  # those that the caller did not want
+
+
+def _reject(data: str, sqlstate: str, message: str) -> Reject:
+    row = json.loads(data)
+    # Postgres quotes a value that it cannot convert, but does not say in which column it is.
+    holders = [
+        name
+        for name, cell in row.items()
+        if name != LINE and cell and message.endswith(f': "{cell}"')
+    ]
+    return Reject(row, sqlstate, f"{holders[0]}: {message}" if len(holders) == 1 else message)
 
 
 def check_path(path: str | os.PathLike[str], source: object) -> None:

@@ -32,8 +32,8 @@ SELECT id, label, columns, note::text,
     extract(epoch FROM clock_timestamp()) - (note->>'seen')::numeric,
     EXISTS (SELECT FROM pg_stat_activity a WHERE a.pid = (note->>'pid')::int
             AND coalesce(extract(epoch FROM a.backend_start)::text = note->>'backend', true))
-    OR EXISTS (SELECT FROM pgthrottle.status s WHERE s.owner = current_user AND s.pid IS NOT NULL
-            AND s.state IN ('running', 'paused')
+    OR EXISTS (SELECT FROM pgthrottle.status s WHERE s.owner = current_user
+            AND s.pid IN (SELECT pid FROM pg_stat_activity)
             AND (s.source = 'pgthrottle._work_' || id
                  OR (s.job = note->>'loop' AND note->>'token' IS NOT NULL
                      AND note->>'pid' IS NULL)))

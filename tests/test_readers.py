@@ -218,6 +218,21 @@ def test_map_renames_swaps_and_leaves_out():
     assert "'more'" in Result("id,name,country_code,more\n1,2,3,4\n").warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [
+        ("id,name\n1, a\n2, b\n", "line 2: name: ' a' has spaces"),
+        ("name,id\na,1\nTotal:,1\n", "line 3 looks like a row of totals"),
+        ('"id","name"\n"1",""\n', "--null"),
+        (",id,name\n0,1,a\n", "field 1"),
+        ("id,name\n", "no rows"),
+    ],
+)
+def test_what_may_surprise_gets_one_warning(data, warning):
+    [only] = Result(data).warnings
+    assert warning in only
+
+
 def test_an_encoding_can_be_named():
     assert Result(CLEAN.encode("cp1252"), encoding="cp1252").rows == ROWS
 
@@ -253,6 +268,7 @@ def test_bad_options_are_refused(options):
             ["1,5", "1.234", "1.234,50"],
             ["1.5", "1234", "1234.50"],
         ),
+        (Kind.NUMBER, {}, ["\uff11\uff0e\uff15", "$1,234.50"], ["1.5", "1234.50"]),
         (Kind.NUMBER, {"decimal_comma": False}, ["1,234", "1.234"], ["1234", "1.234"]),
         (
             Kind.INTEGER,

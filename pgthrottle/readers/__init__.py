@@ -14,6 +14,7 @@ from pgthrottle.readers.delimited import read_delimited
 from pgthrottle.readers.jsonl import read_jsonl
 from pgthrottle.readers.model import EMPTY, Batch, Column, FileOptions, Kind
 from pgthrottle.readers.names import Names
+from pgthrottle.readers.oddities import Oddities
 from pgthrottle.readers.text import BLOCK, text_blocks
 from pgthrottle.readers.values import Values
 
@@ -50,7 +51,7 @@ def read(
         is_json = options.format == "jsonl"
     else:
         is_json = bool(_JSON_START.match(head) or _JSON_NAME.search(name))
-    values = Values(names.columns, options)
+    values, oddities = Values(names.columns, options), Oddities(names.columns, warn)
     rows = 0
     for batch in (read_jsonl if is_json else read_delimited)(
         chain([head], blocks), names, options, warn
@@ -58,6 +59,7 @@ def read(
         values.rewrite(batch)
         if values.doubt and not on_doubt:
             raise values.doubt
+        oddities.watch(batch)
         rows += len(batch.lines)
         yield batch
     values.finish()
@@ -65,5 +67,6 @@ def read(
         if not on_doubt:
             raise values.doubt
         on_doubt(values.doubt)
+    oddities.finish()
     if not rows:
         warn("the file has a header but no rows")

@@ -285,15 +285,25 @@ def read_delimited(
     if any(line.strip(_BLANK + "\r\n" + header.delimiter) for line in head[above : header.start]):
         warn(f"the header is on line {header.start + 1}; ignoring the text above it")
 
+    last = max(positions.values())
+    if unnamed := [str(i) for i, name in enumerate(header.names[:last], 1) if not name.strip()]:
+        warn(f"ignoring field {', '.join(unnamed[:20])} of each row: the header gives it no name")
+    quote = options.quote_char or ""
+    first_row = "".join(head[header.end : header.end + 1])
+    all_quoted = first_row.count(quote + header.delimiter + quote) >= len(header.names) - 1 > 0
+
     records = _Records(chain(["".join(head[header.end :])], blocks), header, options)
     del head
     yield Batch([], dict.fromkeys(positions, ()))
     for lines, columns, problems in _blocks_of_rows(records, header):
-        quote = (options.quote_char or "") if records.marked else ""
+        mark = quote if records.marked else ""
         cells = {
-            name: _unmark(columns[at], names.columns[name].kind is Kind.TEXT, quote, options.nulls)
+            name: _unmark(columns[at], names.columns[name].kind is Kind.TEXT, mark, options.nulls)
             for name, at in positions.items()
         }
+        if all_quoted and mark and any(EMPTY in column for column in cells.values()):
+            all_quoted = False
+            warn('every field is quoted, and "" is loaded as empty text; for NULL, pass --null ""')
         bad = {i: problems[x] for i, x in enumerate(lines) if x in problems} if problems else {}
         yield Batch(lines, cells, bad)
 

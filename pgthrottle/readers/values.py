@@ -30,6 +30,8 @@ def _number_pattern(point: str, group: str) -> re.Pattern[str]:
     )
 
 
+# The typographic minus, and the full-width forms of East Asian keyboards.
+_TO_ASCII = {0x2212: "-"} | {0xFEE0 + ord(char): char for char in "0123456789+-.,"}
 _WITH_POINT = _number_pattern(".", ",")
 _WITH_COMMA = _number_pattern(",", ".")
 
@@ -141,7 +143,9 @@ class Values:
             self._each(batch, name, partial(self._number, name, integer), _DECIMAL_HINT)
 
     def _number(self, name: str, integer: bool, cell: str) -> str:
-        text = cell.strip().replace("\N{MINUS SIGN}", "-")
+        text = cell.strip()
+        if not text.isascii():
+            text = text.translate(_TO_ASCII)
         if not any(map(str.isdigit, text)):
             return text
         comma = False if isinstance(cell, Number) else self._comma
