@@ -1,10 +1,13 @@
--- Facts about the user's tables.
+-- Facts about the user's tables. The helpers that planning calls most are PL/pgSQL, which keeps
+-- their plans; as SQL they would be planned again at every use.
 
 CREATE OR REPLACE FUNCTION pgthrottle._qualified(rel oid)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('%I.%I', CASE WHEN n.oid = pg_my_temp_schema() THEN 'pg_temp' ELSE n.nspname END, c.relname)
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = rel
-$$;
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT format('%I.%I', CASE WHEN n.oid = pg_my_temp_schema() THEN 'pg_temp' ELSE n.nspname END, c.relname)
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = rel);
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._table(option text, name text, path text DEFAULT 'pg_catalog')
 RETURNS regclass LANGUAGE plpgsql AS $$
@@ -29,11 +32,13 @@ END $$;
 
 -- A table with its partitions or inheritance children.
 CREATE OR REPLACE FUNCTION pgthrottle._tree(rel oid)
-RETURNS oid[] LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE tree(oid) AS (
-        SELECT rel UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
-    SELECT array_agg(oid ORDER BY oid) FROM tree
-$$;
+RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE tree(oid) AS (
+            SELECT rel UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+        SELECT array_agg(oid ORDER BY oid) FROM tree);
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._kind(rel oid)
 RETURNS text LANGUAGE sql STABLE AS $$ SELECT relkind::text FROM pg_class WHERE oid = rel $$;
@@ -52,45 +57,58 @@ $$;
 
 -- A type's name for a cast. Unqualified, `character` and `bit` would mean a length of 1.
 CREATE OR REPLACE FUNCTION pgthrottle._type_name(type oid, typmod int DEFAULT -1)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN typmod >= 0 THEN format_type(type, typmod)
-        ELSE format('%s.%I', typnamespace::regnamespace, typname) END
-    FROM pg_type WHERE oid = type
-$$;
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT CASE WHEN typmod >= 0 THEN format_type(type, typmod)
+            ELSE format('%s.%I', typnamespace::regnamespace, typname) END
+        FROM pg_type WHERE oid = type);
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._collate(collation_oid oid)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT coalesce((SELECT format(' COLLATE %s.%I', collnamespace::regnamespace, collname)
-        FROM pg_collation WHERE oid = collation_oid), '')
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce((SELECT format(' COLLATE %s.%I', collnamespace::regnamespace, collname)
+            FROM pg_collation WHERE oid = collation_oid), ''));
+END $$;
+
+-- What is left of a type under its domains.
+CREATE OR REPLACE FUNCTION pgthrottle._base(type oid, modifier int DEFAULT -1)
+RETURNS TABLE (oid oid, typmod int) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE chain(oid, typmod, depth) AS (
+        SELECT type, modifier, 0
+        UNION ALL
+        SELECT typbasetype, typtypmod, depth + 1 FROM chain JOIN pg_type t USING (oid) WHERE typtype = 'd')
+    SELECT oid, typmod FROM chain ORDER BY depth DESC LIMIT 1
 $$;
 
--- `base` and `base_typmod` are what is left of a column's type under its domains.
 CREATE OR REPLACE FUNCTION pgthrottle._columns(rel oid)
 RETURNS TABLE (name text, num int, type oid, typmod int, base oid, base_typmod int, collation_oid oid,
     not_null boolean, generated boolean, always boolean, has_default boolean)
-LANGUAGE sql STABLE AS $$
-    SELECT attname::text COLLATE "default", attnum::int, atttypid, atttypmod, b.oid, b.typmod, attcollation,
-        -- From PostgreSQL 18, a NOT NULL constraint can be NOT VALID.
-        attnotnull AND NOT EXISTS (SELECT FROM pg_constraint
-            WHERE conrelid = rel AND contype = 'n' AND NOT convalidated AND conkey = ARRAY[attnum]),
-        attgenerated <> '', attidentity = 'a',
-        atthasdef OR attidentity <> '' OR (SELECT typdefaultbin IS NOT NULL FROM pg_type WHERE oid = atttypid)
-    FROM pg_attribute, LATERAL (
-        WITH RECURSIVE chain(oid, typmod, depth) AS (
-            SELECT atttypid, atttypmod, 0
-            UNION ALL
-            SELECT typbasetype, typtypmod, depth + 1 FROM chain JOIN pg_type t USING (oid) WHERE typtype = 'd')
-        SELECT * FROM chain ORDER BY depth DESC LIMIT 1) b
-    WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped
-    ORDER BY attnum
-$$;
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+        SELECT attname::text COLLATE "default", attnum::int, atttypid, atttypmod, b.oid, b.typmod, attcollation,
+            -- From PostgreSQL 18, a NOT NULL constraint can be NOT VALID.
+            attnotnull AND NOT EXISTS (SELECT FROM pg_constraint
+                WHERE conrelid = rel AND contype = 'n' AND NOT convalidated AND conkey = ARRAY[attnum]),
+            attgenerated <> '', attidentity = 'a',
+            atthasdef OR attidentity <> '' OR (SELECT typdefaultbin IS NOT NULL FROM pg_type WHERE oid = atttypid)
+        FROM pg_attribute, pgthrottle._base(atttypid, atttypmod) b
+        WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped
+        ORDER BY attnum;
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._column_names(rel oid, nums int[] DEFAULT NULL)
-RETURNS text[] LANGUAGE sql STABLE AS $$
-    SELECT ARRAY(SELECT attname::text COLLATE "default" FROM pg_attribute
-        WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped AND coalesce(attnum = ANY (nums), true)
-        ORDER BY array_position(nums, attnum::int), attnum)
-$$;
+RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT ARRAY(SELECT attname::text COLLATE "default" FROM pg_attribute
+            WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped AND coalesce(attnum = ANY (nums), true)
+            ORDER BY array_position(nums, attnum::int), attnum));
+END $$;
 
 -- Whether a BEFORE ROW trigger can skip or alter a row.
 CREATE OR REPLACE FUNCTION pgthrottle._intercepts(rel oid, event text)

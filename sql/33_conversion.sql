@@ -5,10 +5,12 @@ RETURNS oid LANGUAGE sql STABLE AS $$ SELECT oid FROM pg_type WHERE typarray = t
 
 CREATE OR REPLACE FUNCTION pgthrottle._assignable(from_type oid, to_type oid)
 RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT from_type = to_type
-        OR (SELECT typcategory = 'S' AND typtype = 'b' FROM pg_type WHERE oid = to_type)
-        OR EXISTS (SELECT FROM pg_cast WHERE castcontext <> 'e' AND (castsource, casttarget) IN
-            ((from_type, to_type), (pgthrottle._element(from_type), pgthrottle._element(to_type))))
+    SELECT EXISTS (
+        SELECT FROM (VALUES (from_type, to_type),
+            ((SELECT oid FROM pgthrottle._base(pgthrottle._element(from_type))), pgthrottle._element(to_type))) p(a, b)
+        WHERE a = b
+           OR a IS NOT NULL AND (SELECT typcategory = 'S' AND typtype = 'b' FROM pg_type WHERE oid = b)
+           OR EXISTS (SELECT FROM pg_cast WHERE castsource = a AND casttarget = b AND castcontext <> 'e'))
 $$;
 
 -- Gives the target's base type and modifier. An explicit cast to a limited length would cut the
@@ -21,7 +23,15 @@ DECLARE
     element oid := pgthrottle._element(to_type);
     exact text := pgthrottle._type_name(to_type, to_typmod);
     loose text;
+    under record;
 BEGIN
+    -- An array of a domain is converted as an array of the domain's base type.
+    SELECT typarray, b.typmod INTO under FROM pgthrottle._base(element) b JOIN pg_type t USING (oid)
+    WHERE b.oid <> element AND typarray <> 0 AND from_type <> to_type;
+    IF FOUND THEN
+        RETURN format('(%s)::%s',
+            pgthrottle._converted(value, from_type, from_typmod, under.typarray, under.typmod), exact);
+    END IF;
     IF NOT pgthrottle._assignable(from_type, to_type) THEN
         value := format('(%s)::pg_catalog.text', value);
         IF to_type = 'interval'::regtype THEN
@@ -37,8 +47,9 @@ BEGIN
     ELSIF element = ANY (limited) THEN
         loose := CASE WHEN element IN ('bit'::regtype, 'varbit'::regtype) THEN 'pg_catalog._varbit' ELSE 'pg_catalog._bpchar' END;
         RETURN format('CASE WHEN %1$s::%2$s OPERATOR(pg_catalog.<>) %1$s::%3$s::%2$s THEN '
-            '(CASE WHEN pgthrottle._bad_row(''22001'', %4$L) THEN %1$s::%3$s END) ELSE %1$s::%3$s END',
-            value, loose, exact, 'value does not fit type ' || exact);
+            '(CASE WHEN pgthrottle._bad_row(%4$L, %5$L) THEN %1$s::%3$s END) ELSE %1$s::%3$s END',
+            value, loose, exact, CASE WHEN element = 'bit'::regtype THEN '22026' ELSE '22001' END,
+            'value does not fit type ' || exact);
     END IF;
     RETURN format('%s::%s', value, exact);
 END $$;
@@ -69,16 +80,21 @@ EXCEPTION WHEN undefined_function THEN
     RETURN false;
 END $$;
 
--- A 64-bit hash that is equal for keys that the index takes as equal.
+-- A 64-bit hash that is equal for keys that the index takes as equal. Postgres's own hashes drop a
+-- numeric's sign and fold 64-bit values to 32 bits, so such keys are hashed in another form.
 CREATE OR REPLACE FUNCTION pgthrottle._key_hash(index oid)
 RETURNS text LANGUAGE sql AS $$
     SELECT CASE WHEN count(*) = 1 AND bool_and(type = ANY ('{int2,int4,int8}'::regtype[]))
-        THEN format('coalesce(hashint8extended(%s::int8, 0), 0)', min(expression))
-        ELSE format('hash_record_extended(ROW(%s), 0)', string_agg(
-            CASE WHEN pgthrottle._hashable(type)
-                THEN format('%s::%s%s', expression, pgthrottle._type_name(type), pgthrottle._collate(collation_oid))
-                ELSE pgthrottle._encoded(expression, type) END, ', ' ORDER BY n)) END
-    FROM pgthrottle._key_parts(index)
+        THEN format('coalesce(%s::int8, -7628404762840476284)', min(expression))
+        ELSE format('pg_catalog.hash_record_extended(ROW(%s), 0)', string_agg(CASE
+            WHEN type = ANY ('{int8,time,timestamp,timestamptz}'::regtype[])
+                THEN format('%s(%s)', (SELECT typsend FROM pg_type WHERE oid = type), value)
+            WHEN type = 'numeric'::regtype THEN format('trim_scale(%s)::text', value)
+            WHEN type <> ALL ('{_int8,_timestamp,_timestamptz,int8range,tsrange,tstzrange}'::regtype[])
+                AND pgthrottle._hashable(type) THEN value
+            ELSE pgthrottle._encoded(expression, type) END, ', ' ORDER BY n)) END
+    FROM pgthrottle._key_parts(index),
+        format('%s::%s%s', expression, pgthrottle._type_name(type), pgthrottle._collate(collation_oid)) value
 $$;
 
 -- Text as a value of the example's type, or NULL if it is none: for sorting all-text staging.

@@ -23,7 +23,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgthrottle._has_key(target regclass, index regclass)
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN nulls_equal THEN 'true'
-        ELSE (SELECT format('num_nulls(%s) = 0', string_agg(expression, ', ')) FROM pgthrottle._key_parts(index)) END
+        ELSE (SELECT format('pg_catalog.num_nulls(%s) = 0', string_agg(expression, ', ')) FROM pgthrottle._key_parts(index)) END
     FROM pgthrottle._unique_keys(target) k WHERE k.index = _has_key.index
 $$;
 
@@ -66,7 +66,7 @@ RETURNS text LANGUAGE sql STABLE AS $$
             CASE WHEN nulls_equal AND NOT not_null THEN count(*) FILTER (WHERE NOT not_null) OVER (ORDER BY n) END::int AS bit
         FROM k, pgthrottle._key_parts(index))
     SELECT format('LATERAL (%s OFFSET 0) t', string_agg(format(
-        'SELECT ctid AS pgthrottle_tid, tableoid AS pgthrottle_rel%s FROM %s WHERE %s AND %s',
+        'SELECT ctid AS pgthrottle_tid, tableoid AS pgthrottle_rel%s FROM %s t WHERE %s AND %s',
         ', ' || pgthrottle._names(names), pgthrottle._qualified(target), coalesce(k.predicate, 'true'),
         (SELECT string_agg(CASE WHEN bit > 5 THEN format('(%s OR %s)', equal, absent)
             WHEN pattern & (1 << (bit - 1)) <> 0 THEN absent ELSE equal END, ' AND ' ORDER BY n) FROM parts)), ' UNION ALL '))
@@ -86,10 +86,12 @@ RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT format('%1$s.ctid OPERATOR(pg_catalog.=) %2$s AND %1$s.tableoid OPERATOR(pg_catalog.=) %3$s', alias, tid, rel)
 $$;
 
--- The source rows at the given addresses, as `v`.
+-- The source rows at the given addresses, as `v`. OFFSET 0 keeps a join from converting other
+-- rows, which may be bad.
 CREATE OR REPLACE FUNCTION pgthrottle._addressed_rows(reader text, source regclass, target regclass, names text[])
 RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('(SELECT a.target_tid AS pgthrottle_tid, a.target_rel AS pgthrottle_rel, %s FROM %s JOIN %s s ON %s) v',
+    SELECT format('(SELECT a.target_tid AS pgthrottle_tid, a.target_rel AS pgthrottle_rel, %s
+        FROM %s JOIN %s s ON %s OFFSET 0) v',
         pgthrottle._values_of(source, target, names), pgthrottle._addresses(), reader, pgthrottle._is_at('s', 'a.tid', 'a.rel'))
 $$;
 

@@ -10,7 +10,7 @@ RETURNS TABLE (name text, code text, broken text, message text) LANGUAGE sql STA
         AND 0 < ALL (conkey) AND coalesce((to_jsonb(pg_constraint) ->> 'conenforced')::boolean, true)
     UNION ALL
     SELECT conname::text, '23503',
-        format('num_nulls(%s) = 0 AND NOT EXISTS (SELECT FROM %s p WHERE %s OFFSET 0)', k.own, pgthrottle._qualified(confrelid), k.matches),
+        format('pg_catalog.num_nulls(%s) = 0 AND NOT EXISTS (SELECT FROM %s p WHERE %s OFFSET 0)', k.own, pgthrottle._qualified(confrelid), k.matches),
         format('the row violates foreign key constraint "%s": %s has no such row', conname, pgthrottle._qualified(confrelid))
     FROM pg_constraint, LATERAL (
         SELECT string_agg(format('v.%I', own), ', ') AS own,
@@ -24,21 +24,30 @@ RETURNS TABLE (name text, code text, broken text, message text) LANGUAGE sql STA
         AND has_schema_privilege((SELECT relnamespace FROM pg_class WHERE oid = confrelid), 'USAGE')
 $$;
 
--- Raises the error that writing the rows would raise. Rows without a target address are new.
+-- Raises the error that writing the rows would raise. Rows without a target address are new, and
+-- get NULL in a column that no source column, default or trigger fills.
 CREATE OR REPLACE FUNCTION pgthrottle._foresee_statement(rows text, target regclass, names text[])
 RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('SELECT CASE WHEN num_nulls(%s) < 0 THEN true %s END FROM %s',
-        (SELECT string_agg(format('v.%I::%s', name, pgthrottle._type_name(type, typmod)), ', ')
-         FROM pgthrottle._columns(target) WHERE name = ANY (names)),
-        (SELECT string_agg(format('WHEN %s THEN pgthrottle._bad_row(%L, %L)', broken, code, message), ' ' ORDER BY rank)
-         FROM (
-            SELECT 1, '23502', CASE WHEN name = ANY (names) THEN format('num_nulls(v.%I) = 1', name) ELSE 'v.pgthrottle_tid IS NULL' END,
-                format('null value in column "%s" violates not-null constraint', name)
-            FROM pgthrottle._columns(target) WHERE not_null AND (name = ANY (names) OR NOT has_default)
-            UNION ALL
-            SELECT CASE code WHEN '23514' THEN 2 ELSE 3 END, code, broken, message FROM pgthrottle._foreseeable(target, names)
-         ) checks(rank, code, broken, message)),
-        rows)
+    WITH cells AS (
+        SELECT num, name, not_null, format('%s pg_catalog.num_nulls(%s::%s)',
+            CASE WHEN name <> ALL (names) THEN 'v.pgthrottle_tid IS NULL AND' END,
+            CASE WHEN name = ANY (names) THEN format('v.%I', name) ELSE 'NULL' END,
+            pgthrottle._type_name(type, typmod)) AS nulls
+        FROM pgthrottle._columns(target)
+        WHERE name = ANY (names) OR NOT (has_default OR pgthrottle._intercepts(target, 'insert'))),
+    checks(rank, code, broken, message) AS (
+        -- Never true: it is the conversion that fails, or a domain's rule.
+        SELECT ARRAY[0, num], '22000', nulls || ' < 0', '' FROM cells
+        UNION ALL
+        SELECT ARRAY[1, num], '23502', nulls || ' = 1',
+            format('null value in column "%s" violates not-null constraint', name)
+        FROM cells WHERE not_null
+        UNION ALL
+        SELECT ARRAY[CASE code WHEN '23514' THEN 2 ELSE 3 END], code, broken, message
+        FROM pgthrottle._foreseeable(target, names))
+    SELECT format('SELECT CASE %s END FROM %s',
+        string_agg(format('WHEN %s THEN pgthrottle._bad_row(%L, %L)', broken, code, message), ' ' ORDER BY rank), rows)
+    FROM checks
 $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._unforeseen(target regclass, names text[], key_index regclass)

@@ -24,7 +24,10 @@ END $$;
 CREATE OR REPLACE FUNCTION pgthrottle._source_index(source regclass, key_index regclass)
 RETURNS regclass LANGUAGE sql STABLE AS $$
     SELECT k.index FROM pgthrottle._unique_keys(source) k
-    WHERE k.walkable AND NOT pgthrottle._has_heirs(source) AND NOT EXISTS (
+    WHERE k.walkable AND NOT pgthrottle._has_heirs(source)
+      -- All ascending or all descending, or each chunk would sort the rest of the table.
+      AND (SELECT 0 = ALL (indoption::int2[]) OR 3 = ALL (indoption::int2[]) FROM pg_index WHERE indexrelid = k.index)
+      AND NOT EXISTS (
         SELECT FROM pgthrottle._key_parts(k.index) s JOIN pgthrottle._columns(source) sc USING (name)
         WHERE NOT EXISTS (
             SELECT FROM pgthrottle._key_parts(key_index) t
@@ -36,18 +39,21 @@ RETURNS regclass LANGUAGE sql STABLE AS $$
     ORDER BY k.is_primary DESC, k.index::oid LIMIT 1
 $$;
 
--- A view or a foreign table has no stable rows to walk, so it is copied, as text.
+-- A view or a foreign table has no stable rows to walk, so it is copied, as text. The last column
+-- numbers the rows, since a heap does not keep them in the order in which they arrive.
 CREATE OR REPLACE FUNCTION pgthrottle._plan_copy(p pgthrottle._plan, job_id int, source regclass)
 RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
 DECLARE
-    slots text[] := ARRAY(SELECT 'c' || num FROM pgthrottle._columns(source));
+    slots text[] := ARRAY(SELECT 'c' || num FROM pgthrottle._columns(source)) || 'n'::text;
 BEGIN
     DELETE FROM pgthrottle._my_work WHERE label = 'copy:' || job_id AND columns <> slots;
     INSERT INTO pgthrottle._my_work (label, columns) VALUES ('copy:' || job_id, slots) ON CONFLICT DO NOTHING;
     p.copy := (SELECT 'pgthrottle._work_' || id FROM pgthrottle._my_work WHERE label = 'copy:' || job_id);
     SELECT string_agg(pgthrottle._encoded(format('s.%I', name), base), ', ' ORDER BY num),
-        format('(SELECT ctid, tableoid, %s FROM %s)', string_agg(format('c%s::%s%s AS %I', num,
-            pgthrottle._type_name(base, base_typmod), pgthrottle._collate(collation_oid), name), ', ' ORDER BY num), p.copy)
+        format('(SELECT ctid, tableoid, n::pg_catalog.int8 AS pgthrottle_order, %s FROM %s)',
+            string_agg(format('c%s::%s%s AS %I', num, pgthrottle._type_name(base, base_typmod),
+                pgthrottle._collate(collation_oid), name), ', ' ORDER BY num)
+            FILTER (WHERE name NOT IN ('ctid', 'tableoid')), p.copy)
     INTO p.copy_row, p.reader FROM pgthrottle._columns(source);
     p.walk := pgthrottle._walk_by_ctid(p.copy::regclass);
     RETURN p;
@@ -62,42 +68,57 @@ DECLARE
     source regclass := d.source;
     target regclass := d.target;
     store constant text := 'WITH stored AS (INSERT INTO pgthrottle._my_hashes (job_id, bucket, rel, hashes, %s)
-        SELECT $3[1]::int, (hash & 2147483647)::int %% (SELECT $3[2]::int) + 1, rel, pg_catalog.array_agg(hash), pg_catalog.array_agg(item)
-        FROM (%s OFFSET 0) h(hash, rel, item) GROUP BY 2, 3 RETURNING cardinality(hashes) AS n)
+        SELECT $3[1]::int, (hashint8(hash) & 2147483647) %% (SELECT $3[2]::int) + 1, rel,
+            pg_catalog.array_agg(hash), pg_catalog.array_agg(item)
+        FROM (%s OFFSET 0) h(hash, rel, item) GROUP BY 2, 3 RETURNING pg_catalog.cardinality(hashes) AS n)
         SELECT coalesce(sum(n), 0)::bigint FROM stored';
-    raw record;
 BEGIN
     p.hash_source := format(store, 'tids', format('SELECT %s, pgthrottle_rel, pgthrottle_tid FROM %s WHERE pgthrottle_fault IS NULL',
         pgthrottle._key_hash(index), pgthrottle._keyed_rows(p.reader, source, target, index, names)));
-    -- Rows written since the run began are not the source's to remove.
+    -- Rows written since the run began are not the source's to remove. A transaction that began
+    -- after the chunk's has a negative age; so may a frozen row, but hardly ever so small a one.
     p.hash_target := format(store, 'keys', format(
-        'SELECT %s, 0::oid, ARRAY[%s]::text FROM %s WHERE %s AND %s AND %s AND age(xmin) NOT BETWEEN 0 AND age($3[3]::xid)',
+        'SELECT %s, 0::oid, ARRAY[%s]::text FROM %s WHERE %s AND %s AND %s
+            AND age(xmin) NOT BETWEEN -100000 AND age($3[3]::xid)',
         pgthrottle._key_hash(index),
         (SELECT string_agg(pgthrottle._encoded(quote_ident(name), base), ', ' ORDER BY array_position(key, name))
          FROM pgthrottle._columns(target) WHERE name = ANY (key)),
         d.target, pgthrottle._marker(), pgthrottle._has_key(target, index),
         (SELECT coalesce(predicate, 'true') FROM pgthrottle._unique_keys(target) k WHERE k.index = _plan_preparation.index)));
+    RETURN p;
+END $$;
 
-    -- Repeats are compared as the source has them: a value that cannot be converted is for the
-    -- writing phase to reject.
-    SELECT 'ROW(' || coalesce(string_agg(format('s.%I', name), ', '), '') || ')' AS image INTO raw
-    FROM unnest(names) name WHERE name NOT IN (SELECT k.name FROM pgthrottle._key_parts(index) k WHERE k.name IS NOT NULL);
+-- Choosing among rows with equal hashes. They are put in order by a statement of its own, because
+-- order_by must see the caller's search_path. Values are compared as the source has them: one that
+-- cannot be converted is for the writing phase to reject.
+CREATE OR REPLACE FUNCTION pgthrottle._plan_repeats(
+    p pgthrottle._plan, d pgthrottle._definition, index regclass, key text[], names text[])
+RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+DECLARE
+    rows text := format('(SELECT a.n AS pgthrottle_place, s.*
+        FROM ROWS FROM (pg_catalog.unnest((SELECT $1)), pg_catalog.unnest((SELECT $2))) WITH ORDINALITY a(tid, rel, n)
+        JOIN %s s ON %s OFFSET 0) s', p.reader, pgthrottle._is_at('s', 'a.tid', 'a.rel'));
+    image text := (SELECT format('ROW(%s)', string_agg(format('s.%I', name), ', ')) FROM unnest(names) name
+        WHERE name NOT IN (SELECT k.name FROM pgthrottle._key_parts(index) k WHERE k.name IS NOT NULL));
+    parts text := (SELECT string_agg('pgthrottle_k' || n || pgthrottle._collate(collation_oid), ', ' ORDER BY n)
+        FROM pgthrottle._key_parts(index));
+BEGIN
+    p.order_repeats := format(
+        'SELECT pg_catalog.array_agg(tid ORDER BY n), pg_catalog.array_agg(rel ORDER BY n)
+         FROM (SELECT ctid, tableoid, pg_catalog.row_number() OVER (ORDER BY %s %s) FROM %s) o(tid, rel, n)',
+        CASE WHEN d.order_by IS NOT NULL THEN pgthrottle._fragment('order_by', d.order_by) || ',' END,
+        CASE WHEN p.copy IS NULL THEN 'tableoid, ctid' ELSE 'pgthrottle_order' END, rows);
     p.rank_repeats := format(
         'WITH ranked AS (
-            SELECT s.ctid AS tid, s.tableoid AS rel, %1$s AS key, row_number() OVER w AS n, count(*) OVER (PARTITION BY %2$s) AS total,
-                pg_catalog.record_image_ne(%3$s, first_value(%3$s) OVER w) AS differs
-            FROM (SELECT s.* FROM (SELECT pg_catalog.unnest((SELECT $1)), pg_catalog.unnest((SELECT $2))) a(tid, rel)
-                    JOIN %4$s s ON %5$s) s,
-                LATERAL (SELECT %6$s FROM (SELECT %7$s) v) pgthrottle_key
-            WINDOW w AS (PARTITION BY %2$s ORDER BY %8$s s.ctid, s.tableoid)),
+            SELECT s.ctid AS tid, s.tableoid AS rel, row_number() OVER w AS n, count(*) OVER (PARTITION BY %1$s) AS total,
+                pg_catalog.first_value(pg_catalog.format(''%%s'', ROW(%1$s))) OVER w AS key,
+                pg_catalog.record_image_ne(%2$s, pg_catalog.first_value(%2$s) OVER w) AS differs
+            FROM %3$s, LATERAL (SELECT %4$s FROM (SELECT %5$s) v) pgthrottle_key
+            WINDOW w AS (PARTITION BY %1$s ORDER BY pgthrottle_place)),
         losers AS (INSERT INTO pgthrottle._my_duplicate (job_id, tid, rel)
-            SELECT $3[1]::int, tid, rel FROM ranked WHERE n <> %9$s ON CONFLICT DO NOTHING RETURNING 1)
+            SELECT $3[1]::int, tid, rel FROM ranked WHERE n <> %6$s ON CONFLICT DO NOTHING RETURNING 1)
         SELECT (SELECT count(*) FROM losers), count(DISTINCT key), min(key) FROM ranked WHERE differs',
-        (SELECT format('first_value(concat_ws('', '', %s)) OVER w', string_agg('pgthrottle_k' || n, ', ' ORDER BY n)) FROM pgthrottle._key_parts(index)),
-        (SELECT string_agg('pgthrottle_k' || n || pgthrottle._collate(collation_oid), ', ') FROM pgthrottle._key_parts(index)),
-        raw.image, p.reader, pgthrottle._is_at('s', 'a.tid', 'a.rel'), pgthrottle._key_aliases(index),
-        pgthrottle._values_of(source, target, key),
-        CASE WHEN d.order_by IS NOT NULL THEN pgthrottle._fragment('order_by', d.order_by) || ',' END,
+        parts, image, rows, pgthrottle._key_aliases(index), pgthrottle._values_of(d.source::regclass, d.target::regclass, key),
         CASE d.duplicates WHEN 'first' THEN '1' ELSE 'total' END);
     RETURN p;
 END $$;
@@ -129,7 +150,14 @@ BEGIN
         d.target, pgthrottle._names(names), rows);
     p.update_rows := format('UPDATE %s t SET %s FROM %s WHERE %s', d.target,
         (SELECT string_agg(format('%1$I = v.%1$I', name), ', ') FROM unnest(changeable) name), rows, same_row);
+    -- Faster forms, for when all of a chunk is new, and for when nobody else is writing these rows.
+    p.insert_span := format('INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE SELECT %s FROM %s s WHERE %s',
+        d.target, pgthrottle._names(ARRAY(SELECT name FROM pgthrottle._columns(target) WHERE name = ANY (names))),
+        pgthrottle._values_of(source, target, names), p.reader, pgthrottle._marker());
+    p.update_direct := CASE WHEN pgthrottle._kind(target) = 'p' THEN p.update_rows
+        ELSE format('%s AND %s', p.update_rows, pgthrottle._is_at('t', 'v.pgthrottle_tid', 'v.pgthrottle_rel')) END;
     IF pgthrottle._intercepts(target, 'update') THEN
+        p.update_direct := p.update_rows;
         p.lock_rows := format('SELECT FROM %s t, %s WHERE %s FOR NO KEY UPDATE OF t', d.target, rows, same_row);
     END IF;
     p.foresee := pgthrottle._foresee_statement(rows, target, names);
@@ -161,35 +189,72 @@ BEGIN
     RETURN p;
 END $$;
 
+-- A column under a key expression can change without changing the key.
+CREATE OR REPLACE FUNCTION pgthrottle._changeable(d pgthrottle._definition, index regclass, names text[])
+RETURNS text[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT name FROM pgthrottle._columns(d.target::regclass)
+        WHERE name = ANY (coalesce(d.columns, names)) AND d.on_conflict = 'update' AND NOT always
+          AND name NOT IN (SELECT k.name FROM pgthrottle._key_parts(index) k WHERE k.name IS NOT NULL))
+$$;
+
+-- Matches the tables, or raises the first refusal with all the others in its detail.
+CREATE OR REPLACE FUNCTION pgthrottle._vet_upsert(r pgthrottle._runner, source regclass, target regclass,
+    OUT key text[], OUT columns text[], OUT key_index regclass, OUT changeable text[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    d pgthrottle._definition := r.definition;
+    topic text;
+    first pgthrottle._failure;
+    f pgthrottle._failure;
+BEGIN
+    PERFORM pgthrottle._check_upsert_tables(source, target, d);
+    changeable := '{}';
+    FOREACH topic IN ARRAY '{columns,grants,cascade,order_by}'::text[] LOOP
+        BEGIN
+            IF topic = 'columns' THEN
+                SELECT * INTO key, columns, key_index FROM pgthrottle._match(source, target, d.key, d.columns);
+                changeable := pgthrottle._changeable(d, key_index, key || columns);
+            ELSIF topic = 'grants' THEN
+                PERFORM pgthrottle._check_grants(
+                    pgthrottle._lacks('SELECT', source), pgthrottle._lacks('SELECT', target),
+                    pgthrottle._lacks('INSERT', target, key || columns), pgthrottle._lacks('UPDATE', target, changeable),
+                    CASE WHEN d.missing = 'delete' THEN pgthrottle._lacks('DELETE', target) END);
+            ELSIF topic = 'cascade' AND d.missing = 'delete' THEN
+                PERFORM pgthrottle._check_cascade(target, (r.options).cascade);
+            ELSIF topic = 'order_by' AND d.order_by IS NOT NULL THEN
+                PERFORM pgthrottle._check_statement('order_by',
+                    format('SELECT pg_catalog.row_number() OVER (ORDER BY %s), s.* FROM %s s',
+                        pgthrottle._fragment('order_by', d.order_by), d.source), r.settings ->> 'search_path');
+            END IF;
+        EXCEPTION WHEN SQLSTATE 'TH000' THEN
+            GET STACKED DIAGNOSTICS f.code = RETURNED_SQLSTATE, f.message = MESSAGE_TEXT,
+                f.detail = PG_EXCEPTION_DETAIL, f.hint = PG_EXCEPTION_HINT;
+            IF first.code IS NULL THEN
+                first := f;
+            ELSE
+                first.detail := concat_ws(E'\n', nullif(first.detail, ''), format('Also, %s. %s', f.message, f.hint));
+            END IF;
+        END;
+    END LOOP;
+    IF first.code IS NOT NULL THEN
+        PERFORM pgthrottle._raise(first.code, first.message, first.hint, first.detail);
+    END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION pgthrottle._plan_upsert(r pgthrottle._runner)
 RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
 DECLARE
     d pgthrottle._definition := r.definition;
-    path text := r.settings ->> 'search_path';
     source regclass := pgthrottle._table('source', d.source);
     target regclass := pgthrottle._table('target', d.target);
     deletes boolean := d.missing = 'delete';
     m record;
-    changeable text[];
     source_index regclass;
     p pgthrottle._plan;
 BEGIN
-    PERFORM pgthrottle._check_upsert_tables(source, target, d);
-    SELECT * INTO m FROM pgthrottle._match(source, target, d.key, d.columns);
-    -- A column under a key expression can change without changing the key.
-    changeable := ARRAY(SELECT name FROM pgthrottle._pairs(source, target, CASE WHEN d.columns IS NULL THEN m.key || m.columns ELSE d.columns END)
-        WHERE d.on_conflict = 'update' AND NOT always
-          AND name NOT IN (SELECT k.name FROM pgthrottle._key_parts(m.key_index) k WHERE k.name IS NOT NULL));
-    PERFORM pgthrottle._check_grants(pgthrottle._lacks('SELECT', source), pgthrottle._lacks('SELECT', target),
-        pgthrottle._lacks('INSERT', target, m.key || m.columns), pgthrottle._lacks('UPDATE', target, changeable),
-        CASE WHEN deletes THEN pgthrottle._lacks('DELETE', target) END);
+    SELECT * INTO m FROM pgthrottle._vet_upsert(r, source, target);
     IF deletes THEN
-        PERFORM pgthrottle._check_cascade(target, (r.options).cascade);
         p := pgthrottle._plan_missing(p, target, m.key_index, m.key);
-    END IF;
-    IF d.order_by IS NOT NULL THEN
-        PERFORM pgthrottle._check_statement('order_by', format('SELECT row_number() OVER (ORDER BY %s) FROM %s s',
-            pgthrottle._fragment('order_by', d.order_by), d.source), path);
     END IF;
     IF pgthrottle._is_stored(source) THEN
         source_index := pgthrottle._source_index(source, m.key_index);
@@ -198,8 +263,11 @@ BEGIN
     ELSE
         p := pgthrottle._plan_copy(p, (r.run).job_id, source);
     END IF;
-    p := pgthrottle._plan_preparation(p, d, m.key_index, m.key, m.key || m.columns);
-    p := pgthrottle._plan_writes(p, d, m.key_index, m.key || m.columns, changeable);
+    IF deletes OR source_index IS NULL THEN
+        p := pgthrottle._plan_preparation(p, d, m.key_index, m.key, m.key || m.columns);
+    END IF;
+    p := pgthrottle._plan_repeats(p, d, m.key_index, m.key, m.key || m.columns);
+    p := pgthrottle._plan_writes(p, d, m.key_index, m.key || m.columns, m.changeable);
     p.phases := array_remove(ARRAY[CASE WHEN p.copy IS NOT NULL THEN 'copying' END, CASE WHEN deletes THEN 'listing' END,
         CASE WHEN deletes OR source_index IS NULL THEN 'scanning' END, CASE WHEN deletes OR source_index IS NULL THEN 'sorting' END,
         'writing', 'retrying', 'checking', CASE WHEN deletes THEN 'deleting' END, CASE WHEN deletes THEN 'retrying deletes' END,

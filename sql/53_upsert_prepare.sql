@@ -8,7 +8,7 @@ BEGIN
         PERFORM pgthrottle._raise(code, message, hint, detail);
     END IF;
     RAISE WARNING USING MESSAGE = 'the real run would fail: ' || concat_ws('. ', message, detail), HINT = hint;
-    r.run.error := concat_ws('; ', (r.run).error, message);
+    r.run.error := left(concat_ws('; ', (r.run).error, message), 4000);
     r.run.error_code := coalesce((r.run).error_code, code);
     RETURN r;
 END $$;
@@ -22,7 +22,8 @@ DECLARE
 BEGIN
     IF keep THEN
         EXECUTE format('TRUNCATE %s', (r.plan).copy);
-        rows := format('INSERT INTO %s %s RETURNING *', (r.plan).copy, rows);
+        rows := format('INSERT INTO %s SELECT v.*, pg_catalog.row_number() OVER () FROM (%s) v RETURNING %s',
+            (r.plan).copy, rows, pgthrottle._names(trim_array(pgthrottle._column_names((r.plan).copy::regclass), 1)));
     END IF;
     RETURN (SELECT t.print FROM pgthrottle._query(format(
         'WITH pgthrottle_row AS (%s) SELECT ROW(pg_catalog.count(*), coalesce(pg_catalog.sum(pg_catalog.hashtext(
@@ -46,21 +47,32 @@ CREATE OR REPLACE FUNCTION pgthrottle._find_repeats(r pgthrottle._runner, lo int
 RETURNS pgthrottle._runner LANGUAGE plpgsql SET enable_seqscan = off SET enable_sort = off AS $$
 DECLARE
     job int := (r.run).job_id;
-    repeated bigint[] := ARRAY(
-        SELECT hash FROM (SELECT unnest(hashes) FROM pgthrottle._my_hashes
-            WHERE job_id = job AND bucket BETWEEN lo AND hi AND tids IS NOT NULL) h(hash)
-        GROUP BY hash HAVING count(*) > 1);
+    repeated bigint[];
     row_tids tid[];
     row_rels oid[];
     got record;
 BEGIN
-    IF repeated = '{}' THEN
+    -- Counting is the quickest way to the usual answer.
+    IF (SELECT count(*) = count(DISTINCT hash) FROM (SELECT unnest(hashes) FROM pgthrottle._my_hashes
+        WHERE job_id = job AND bucket BETWEEN lo AND hi AND tids IS NOT NULL) h(hash)) THEN
         RETURN r;
     END IF;
+    repeated := ARRAY(
+        SELECT hash FROM (SELECT unnest(hashes) FROM pgthrottle._my_hashes
+            WHERE job_id = job AND bucket BETWEEN lo AND hi AND tids IS NOT NULL) h(hash)
+        GROUP BY hash HAVING count(*) > 1);
     SELECT array_agg(tid), array_agg(rel) INTO row_tids, row_rels
     FROM (SELECT unnest(hashes), unnest(tids), rel FROM pgthrottle._my_hashes
         WHERE job_id = job AND bucket BETWEEN lo AND hi AND tids IS NOT NULL) h(hash, tid, rel)
     WHERE (hash IN (SELECT unnest(repeated))) IS TRUE;
+    BEGIN
+        SELECT * INTO row_tids, row_rels
+        FROM pgthrottle._query((r.plan).order_repeats, r.settings ->> 'search_path', row_tids, row_rels)
+            AS t(tids tid[], rels oid[]);
+    EXCEPTION WHEN data_exception THEN
+        r := pgthrottle._object(r, 'TH006', format('order_by fails on a row whose key repeats: %s', SQLERRM),
+            'Repair the row, or make order_by accept it, with CASE for example.', 'Nothing was written.');
+    END;
     SELECT * INTO got FROM pgthrottle._read((r.plan).rank_repeats, r.settings ->> 'search_path', row_tids, row_rels, ARRAY[job::text])
         AS t(losers bigint, conflicts bigint, example text);
     r.progress.repeats := (r.progress).repeats + got.losers;
@@ -115,7 +127,7 @@ BEGIN
             format('%s has %s with different values', d.source,
                 CASE WHEN p.conflicts = 1 THEN '1 key that repeats' ELSE p.conflicts || ' keys that repeat' END),
             'Remove them, or pass duplicates => ''first'' or ''last''.',
-            format('For example %s=(%s). Nothing was written.', (r.plan).key_label, p.conflict));
+            format('For example %s=%s. Nothing was written.', (r.plan).key_label, p.conflict));
     END IF;
     RETURN r;
 END $$;

@@ -121,6 +121,12 @@ BEGIN
         PERFORM pgthrottle._execute(p.foresee, concat_ws(', ', 'pg_catalog', nullif(trim(path), '')),
             c.tids || c.new_tids, c.rels || c.new_rels, c.target_tids, c.target_rels);
     ELSIF inserted + updated > 0 THEN
+        IF inserted = s.rows AND loser_tids IS NULL THEN
+            p.insert_rows := pgthrottle._for_span(p.insert_span, p.walk, s);
+        END IF;
+        IF r.suspects IS NULL AND NOT pgthrottle._contended((r.pacing).model) THEN
+            p.update_rows := p.update_direct;
+        END IF;
         updated := pgthrottle._write_all(p.update_rows, p.lock_rows, path, c.tids, c.rels, c.target_tids, c.target_rels);
         inserted := CASE WHEN inserted > 0 AND p.skips_inserts THEN pgthrottle._execute(p.insert_rows, path, c.new_tids, c.new_rels)
             ELSE pgthrottle._write_all(p.insert_rows, NULL, path, c.new_tids, c.new_rels) END;
@@ -152,13 +158,32 @@ BEGIN
     RETURN pgthrottle._count(r, 0, deleted => deleted);
 END $$;
 
+CREATE OR REPLACE FUNCTION pgthrottle._row_data(r pgthrottle._runner, s pgthrottle._span, as_text boolean DEFAULT false)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    data text := 'pg_catalog.to_jsonb(s.*)';
+BEGIN
+    IF as_text THEN
+        SELECT format('jsonb_object(%L::text[], ARRAY[%s])', array_agg(name),
+            string_agg(pgthrottle._encoded(format('s.%I', name), base), ', '))
+        INTO data FROM pgthrottle._columns((r.definition).source::regclass);
+    END IF;
+    RETURN (SELECT t.data - '{ctid,tableoid,pgthrottle_order}'::text[] FROM pgthrottle._read(
+        format('SELECT %s FROM %s s WHERE %s', data, (r.plan).reader, pgthrottle._between((r.plan).walk, s.lo, s.hi)),
+        r.settings ->> 'search_path') AS t(data jsonb));
+EXCEPTION WHEN data_exception THEN
+    -- A json value can hold what jsonb cannot, such as \u0000.
+    IF as_text THEN
+        RAISE;
+    END IF;
+    RETURN pgthrottle._row_data(r, s, as_text => true);
+END $$;
+
 CREATE OR REPLACE FUNCTION pgthrottle._reject_row(r pgthrottle._runner, s pgthrottle._span, f pgthrottle._failure)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     allowed bigint := coalesce((r.options).max_rejects, 0);
-    row_data jsonb := (SELECT t.data FROM pgthrottle._read(pgthrottle._for_span(format(
-        'SELECT pg_catalog.to_jsonb(s.*) - ''{ctid,tableoid}''::text[] FROM %s s WHERE %s', (r.plan).reader, pgthrottle._marker()),
-        (r.plan).walk, s), r.settings ->> 'search_path') AS t(data jsonb));
+    row_data jsonb := pgthrottle._row_data(r, s);
     -- A failing row's own values are in the data already.
     why text := concat_ws(': ', f.message, CASE WHEN f.code NOT IN ('23502', '23514') THEN nullif(f.detail, '') END);
     example text := coalesce('Line ' || (row_data ->> 'pgthrottle_line'), 'Row ' || left(row_data::text, 500));
