@@ -20,6 +20,8 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _URI_PASSWORD = re.compile(r"(://[^\s:/@]*:).*@")
 _KEYWORD_PASSWORD = re.compile(r"(password=)('(\\.|[^'])*'|[^\s&]+)", re.IGNORECASE)
+# `load` lists these itself, all of them and in the order of the file.
+_BAD_LINE = re.compile(r"bad row: .*\. Line \d+", re.DOTALL)
 _SQL_OPTION = re.compile(rf"\b({'|'.join(NAMES)}) =>( true\b| ARRAY\[\.\.\.\])?")
 
 
@@ -70,7 +72,7 @@ def show_notices(conn: Connection) -> None:
         hint = with_flags(notice.message_hint)
         text = with_advice(notice.message_primary or "", notice.message_detail, hint)
         identity = "start" if kind == "start" else text
-        if kind in ("progress", "summary") or identity in seen:
+        if kind in ("progress", "summary") or identity in seen or _BAD_LINE.fullmatch(text):
             return
         if len(seen) < 1000:  # A trigger may have something to say about every row.
             seen.add(identity)
