@@ -22,7 +22,7 @@ from pgthrottle.throttle import Throttle
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 """A path, "-" for standard input, or a stream opened in binary mode."""
 
-_MAX_CHUNK_BYTES = 2 * 2**20
+_MAX_CHUNK_BYTES = 4 * 2**20
 
 
 class _Differs(Exception):

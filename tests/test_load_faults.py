@@ -7,11 +7,11 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+from test_faults import pooled  # noqa: F401
 
 import pgthrottle
 from pgthrottle import AlreadyRunning, Cancelled, Refused, load, load_staging
 from support import in_thread, scalar, status, wait_for
-from test_faults import pooled  # noqa: F401
 
 ROWS = 3000
 JOB = "load:public.t"

@@ -39,7 +39,7 @@ class _Header:
     padded: bool  # a space follows each delimiter
 
 
-def _reader(lines: Iterable[str], delimiter: str, quote: str | None, **dialect: bool) -> Any:
+def _reader(lines: Iterable[str], delimiter: str, quote: str | None, **dialect: Any) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quotechar=quote, quoting=quoting, **dialect)
 
