@@ -14,7 +14,7 @@ from pgthrottle import load_rejects
 from pgthrottle.database import Connection, query, session
 from pgthrottle.errors import ConnectionFailed, Error, Interrupted, Refused
 from pgthrottle.jobs import OnProgress, job_name, upsert
-from pgthrottle.load_copy import Copier, File, Input, opened
+from pgthrottle.load_copy import QUERY_CANCELED, Copier, File, Input, opened
 from pgthrottle.load_staging import Staging
 from pgthrottle.load_target import read_target
 from pgthrottle.options import LoopOptions, UpsertOptions, as_list, check_options, seconds
@@ -50,6 +50,7 @@ FILE_OPTIONS = ReadOptions.__optional_keys__
 _STAGING_OPTIONS = LoopOptions.__optional_keys__ - {"max_rows_per_second"}
 _WORK_TABLE = re.compile(r"pgthrottle\._work_\d+")
 _OTHER_DEFINITION = "TH009"
+_UNTRANSLATABLE = "22P05"
 _log = logging.getLogger("pgthrottle")
 
 
@@ -224,7 +225,12 @@ class _Load:
         except Error as error:
             if isinstance(error, Refused) and error.sqlstate is None:
                 error.message = f"{self.source.name}: {error.message}"
-            elif isinstance(error, ConnectionFailed) or error.sqlstate == "57014":
+            elif error.sqlstate == _UNTRANSLATABLE:
+                raise Refused(
+                    f"{self.source.name}: {error.message}",
+                    hint="Replace that character, or check --encoding.",
+                ) from error
+            elif isinstance(error, ConnectionFailed) or error.sqlstate == QUERY_CANCELED:
                 raise Interrupted(
                     f"staging {self.source.name} was interrupted: {error.message}",
                     hint="Run the same command again to resume.",

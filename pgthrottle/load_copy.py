@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple, TypeAlias
 
-from pgthrottle.errors import Refused
+from pgthrottle.database import value
+from pgthrottle.errors import Error, Refused
 from pgthrottle.jobs import OnProgress
 from pgthrottle.load_staging import Staging, encode
 from pgthrottle.readers import Batch
@@ -22,6 +23,8 @@ from pgthrottle.throttle import Throttle
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 """A path, "-" for standard input, or a stream opened in binary mode."""
 
+QUERY_CANCELED = "57014"
+_TIMEOUT = "SELECT setting FROM pg_catalog.pg_settings WHERE name = 'statement_timeout'"
 _MAX_CHUNK_BYTES = 4 * 2**20
 
 
@@ -156,8 +159,7 @@ class Copier:
     def _write(self, pieces: list[_Piece], before: Status | None) -> Status:
         """Commit the pieces as one paced chunk, empty the list, and return the load's status."""
         last, data = pieces[-1], b"".join(piece.data for piece in pieces)
-        with self.throttle.chunk(sum(piece.rows for piece in pieces)):
-            self.staging.append(last.columns, data, last.checkpoint)
+        self._paced_append(last, data, sum(piece.rows for piece in pieces))
         pieces.clear()
         size = self.source.size
         now = replace(
@@ -175,3 +177,19 @@ class Copier:
         if self.on_progress:
             self.on_progress(now)
         return now
+
+    def _paced_append(self, last: _Piece, data: bytes, rows: int) -> None:
+        """Append once, also if statement_timeout cuts short the wait before or the sleep after."""
+        while self.staging.checkpoint != last.checkpoint:
+            since: float | None = time.monotonic()
+            try:
+                with self.throttle.chunk(rows):
+                    since = None
+                    self.staging.append(last.columns, data, last.checkpoint)
+                    since = time.monotonic()
+            except Error as error:
+                if error.sqlstate != QUERY_CANCELED or since is None:
+                    raise
+                now, timeout_ms = time.monotonic(), int(value(self.staging.conn, _TIMEOUT))
+                if not 0 < timeout_ms <= (now - since) * 1000 or now > self.deadline:
+                    raise

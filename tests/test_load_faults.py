@@ -220,6 +220,23 @@ def test_staging_obeys_the_pacing_and_its_gates(db, half_piped):
     assert (staged_rows(db), pgthrottle.status(db)) == (0, [])
 
 
+def test_staging_outlasts_a_statement_timeout(db, connect, path):
+    conn = connect()
+    conn.execute("SET statement_timeout = '2s'")
+    sleepy = {"pacing": "classic", "target_ms": 0.001, "factor": 1e6, "max_sleep_ms": 60_000}
+    path.write_bytes(content(rows=10))
+
+    def wake(progress):
+        assert progress.phase == "staging"
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(conn, path, "t", on_progress=wake, **sleepy)
+    assert staged_rows(db) == 10
+    load(db, path, "t")
+    assert_loaded(db, rows=10)
+
+
 def test_forget_drops_what_an_interrupted_load_kept(db, path):
     load(db, path, "t", max_runtime="1ms")
     assert staged_rows(db) > 0
