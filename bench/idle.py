@@ -15,7 +15,7 @@ from bench.tables import NARROW, WIDE, Data
 from pgthrottle import traffic
 
 COLUMNS = {**workloads.SPEED, "seconds": "seconds", "wal_mb": "WAL MB"}
-SHAPES = {"narrow": (150_000, NARROW), "wide": (50_000, WIDE)}
+SHAPES = {"narrow": (300_000, NARROW), "wide": (100_000, WIDE)}
 AUTOMATIC = {"automatic": "indexed", "automatic-unindexed": "unindexed"}
 
 

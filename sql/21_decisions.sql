@@ -1,10 +1,10 @@
 -- Automatic pacing's decisions. Pure: numbers in, numbers out. docs/pacing.md explains them.
 
--- A new job assumes the worst: that every session it sees is queueing, some of them for its rows.
+-- A new job assumes the worst: that every session it sees is queueing.
 CREATE OR REPLACE FUNCTION pgthrottle._new_model()
 RETURNS pgthrottle._model LANGUAGE sql IMMUTABLE AS $$
-    SELECT jsonb_populate_record(NULL::pgthrottle._model, '{"size": 100, "fixed_ms": 2, "write_ms": 0.05,
-        "at_rest": 0, "late": 0.3, "rest_ratio": 0, "alone_ms": 1900, "clear_ms": 9900}')
+    SELECT jsonb_populate_record(NULL::pgthrottle._model, '{"size": 100, "fixed_ms": 4, "write_ms": 0.05,
+        "at_rest": 0, "late": 0.3, "rest_ratio": 0, "alone_ms": 1950, "clear_ms": 10000}')
 $$;
 
 -- An average over time, not over samples, so that it reacts as fast at any chunk length.
@@ -19,9 +19,9 @@ $$;
 CREATE OR REPLACE FUNCTION pgthrottle._pressure(m pgthrottle._model)
 RETURNS float8 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    normal float8 := least(m.at_rest, m.at_work) * (1 - least(1, greatest(0, (m.late - 0.04) / 0.12)));
+    normal float8 := least(m.at_rest, m.at_work) * (1 - least(1, greatest(0, (m.late - 0.08) / 0.17)));
 BEGIN
-    RETURN (coalesce(m.at_work, 0) - normal) / (3.5 + 0.15 * normal);
+    RETURN (coalesce(m.at_work, 0) - normal) / (4.5 + 0.15 * normal);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._see_work(m pgthrottle._model, sessions float8, blocking boolean, elapsed_ms float8)
@@ -31,10 +31,11 @@ DECLARE
 BEGIN
     m.at_work := pgthrottle._smooth(m.at_work, sessions, elapsed_ms, 250);
     m.alone_ms := CASE WHEN sessions > 0 THEN 0 ELSE m.alone_ms + elapsed_ms END;
-    m.clear_ms := CASE WHEN blocking THEN 0 ELSE m.clear_ms + elapsed_ms END;
+    m.clear_ms := CASE WHEN blocking THEN 0
+        ELSE least(m.clear_ms + elapsed_ms, CASE WHEN m.alone_ms < 1000 THEN 10600 ELSE 10000 END) END;
     -- What is normal fades unless sleep confirms it, so the job is made to look again.
     m.at_rest := pgthrottle._smooth(m.at_rest, 0, elapsed_ms, 20000);
-    wanted := least(6, 12 * greatest(pgthrottle._pressure(m) - 1, 0));
+    wanted := least(5, 10 * greatest(pgthrottle._pressure(m) - 1, 0));
     m.rest_ratio := pgthrottle._smooth(m.rest_ratio, wanted, elapsed_ms, CASE WHEN wanted > m.rest_ratio THEN 100 ELSE 300 END);
     IF m.rest_ratio < 0.05 THEN
         m.rest_ratio := 0;
@@ -51,29 +52,36 @@ BEGIN
     RETURN m;
 END $$;
 
--- Long chunks are efficient, and short ones delay others less. None is so short that its fixed
--- cost, the commit above all, is most of it.
+CREATE OR REPLACE FUNCTION pgthrottle._contended(m pgthrottle._model)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$ SELECT m.clear_ms < 10000 $$;
+
+-- Long chunks are efficient, and short ones delay others less. In company they start short, until
+-- it is clear that nobody wants the job's rows. None is so short that its fixed cost is most of it.
 CREATE OR REPLACE FUNCTION pgthrottle._goal_ms(m pgthrottle._model, target_ms float8)
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
     SELECT greatest(2.5 * m.fixed_ms, least(target_ms / 2,
-        CASE WHEN m.clear_ms < 10000 THEN 7 WHEN m.alone_ms < 2000 THEN 20 - 10 * least(m.rest_ratio, 1) ELSE 60 END))
+        CASE WHEN pgthrottle._contended(m) THEN 7
+            WHEN m.alone_ms < 2000 THEN least(12 + (m.clear_ms - 10000) / 25, 36 - 16 * least(m.rest_ratio, 1))
+            ELSE 80 END))
 $$;
 
 -- The size follows the chunk's own time and never the budget, so it cannot hide an overage.
-CREATE OR REPLACE FUNCTION pgthrottle._learn_size(m pgthrottle._model, rows float8, writes float8, work_ms float8, goal_ms float8)
+CREATE OR REPLACE FUNCTION pgthrottle._see_chunk(
+    m pgthrottle._model, rows float8, writes float8, work_ms float8, goal_ms float8)
 RETURNS pgthrottle._model LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     room float8 := goal_ms / greatest(work_ms, 0.01);
 BEGIN
+    m.typical_ms := pgthrottle._smooth(m.typical_ms, work_ms, 1, 4);
     IF rows = 1 THEN
-        m.fixed_ms := greatest(least(work_ms, m.fixed_ms * 1.5), 0.1);
+        m.fixed_ms := pgthrottle._smooth(m.fixed_ms, greatest(least(work_ms, m.fixed_ms * 3), 0.1), 1, 1);
     END IF;
     IF writes >= 20 THEN
         m.write_ms := least(greatest(work_ms / writes, 1e-4), m.write_ms * 1.25);
     END IF;
     -- A chunk that was cut short says little. A small error is half corrected, as it may be noise.
     IF rows >= m.size / 2 THEN
-        m.size := greatest(1, least(1e6, m.size * 4, rows * CASE WHEN room BETWEEN 0.5 AND 2 THEN sqrt(room) ELSE room END));
+        m.size := greatest(1, least(1e6, m.size * 6, rows * CASE WHEN room BETWEEN 0.5 AND 2 THEN sqrt(room) ELSE room END));
     END IF;
     RETURN m;
 END $$;

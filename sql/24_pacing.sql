@@ -17,9 +17,11 @@ RETURNS int LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(o.chunk_size, CASE WHEN o.pacing = 'classic' THEN 1000 END)
 $$;
 
--- Every 32nd chunk has one row, to measure what a chunk costs whatever its size.
+-- Now and then a chunk has one row, to measure what a chunk costs whatever its size.
 CREATE OR REPLACE FUNCTION pgthrottle._learnt_size(m pgthrottle._model, chunks bigint)
-RETURNS float8 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN chunks % 32 = 31 THEN 1 ELSE m.size END $$;
+RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN chunks % CASE WHEN m.rest_ratio > 0 THEN 18 ELSE 36 END = 7 THEN 1 ELSE m.size END
+$$;
 
 -- What was learnt before a CALL began says nothing about the load now.
 CREATE OR REPLACE FUNCTION pgthrottle._wake(r pgthrottle._runner)
@@ -86,8 +88,7 @@ DECLARE
 BEGIN
     observed_ms := work_ms;
     IF r.chunk_phase NOT IN ('copying', 'analyzing') THEN
-        m := pgthrottle._learn_size(m, r.chunk_span, r.chunk_writes, work_ms, goal_ms);
-        m.typical_ms := pgthrottle._smooth(m.typical_ms, work_ms, 1, 4);
+        m := pgthrottle._see_chunk(m, r.chunk_span, r.chunk_writes, work_ms, goal_ms);
     ELSIF o.pacing IS DISTINCT FROM 'classic' THEN
         -- One long statement, whose length says nothing about the load.
         observed_ms := least(work_ms, goal_ms);
