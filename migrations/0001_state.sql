@@ -27,7 +27,7 @@ CREATE TABLE pgthrottle._run (
     job_id          int NOT NULL,
     owner           name NOT NULL DEFAULT current_user,
     run             int NOT NULL,
-    definition_hash text NOT NULL,
+    update_hash     text,          -- tells one update from another, for `repeat`
     state           text NOT NULL DEFAULT 'running',
     phase           text NOT NULL DEFAULT 'starting',
     reason          text,
@@ -50,6 +50,7 @@ CREATE TABLE pgthrottle._run (
     ema_ms          float8,
     target_ms       float8,
     chunk_size      int,
+    caps            text,          -- the hard caps that its last chunk was charged against
     error           text,
     error_code      text,
     progress        jsonb,         -- the checkpoint: a pgthrottle._progress

@@ -18,7 +18,8 @@ CREATE TYPE pgthrottle._options AS (
 CREATE TYPE pgthrottle._walk AS (
     relation  text,
     columns   text[],  -- quoted, with the index's collation
-    types     oid[],
+    types     text[],
+    encoders  text[],  -- for format(): turns a value into a part of a position
     operators text[],  -- the schema of each column's comparison operators
     merged    boolean  -- ctids repeat, or a scan may not return them in order
 );
@@ -44,17 +45,21 @@ CREATE TYPE pgthrottle._plan AS (
     copy_row       text,
     hash_source    text,
     hash_target    text,
+    order_repeats  text,
     rank_repeats   text,
     compare        text,
     foresee        text,     -- a dry run's check of the rows that it would write
     insert_rows    text,
+    insert_span    text,
     update_rows    text,
+    update_direct  text,
     lock_rows      text,     -- set where a trigger may skip an update
     find_missing   text,
     delete_missing text,
     lock_missing   text,
     count_matches  text,
     change_rows    text,     -- throttled_update's or throttled_delete's statement
+    archived       text[],   -- the target's columns, when that statement moves rows to an archive
     checks_change  boolean,  -- that statement returns (rows, faults)
     sequences      oid[],
     key_indexes    text[],
@@ -69,6 +74,7 @@ CREATE TYPE pgthrottle._progress AS (
     at             pgthrottle._cursor,
     return_to      pgthrottle._cursor,  -- where to go on after an early check of the source
     pass           int,
+    rechecks       int,      -- how often the present check has gone back to its start
     resumed        boolean,
     signature      text,
     storage        text,

@@ -77,6 +77,7 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._stored(value anyelement)
-RETURNS jsonb LANGUAGE sql STABLE SET extra_float_digits = 3 SET IntervalStyle = postgres AS $$
-    SELECT jsonb_strip_nulls(to_jsonb(value))
-$$;
+RETURNS jsonb LANGUAGE plpgsql STABLE SET extra_float_digits = 3 SET IntervalStyle = postgres AS $$
+BEGIN
+    RETURN jsonb_strip_nulls(to_jsonb(value));
+END $$;

@@ -58,7 +58,8 @@ END $$;
 CREATE OR REPLACE FUNCTION pgthrottle._read(
     statement text, path text, tids tid[] DEFAULT NULL, rels oid[] DEFAULT NULL, keys text[] DEFAULT NULL)
 RETURNS record LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_tidscan = on SET enable_indexscan = on SET enable_memoize = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_memoize = off
+SET enable_tidscan = on SET enable_indexscan = on AS $$
 BEGIN
     RETURN pgthrottle._query(statement, concat_ws(', ', 'pg_catalog', nullif(trim(path), '')), tids, rels, keys);
 END $$;
@@ -75,31 +76,9 @@ CREATE OR REPLACE FUNCTION pgthrottle._encoded(expression text, type oid)
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format(
         CASE WHEN type = ANY ('{int2,int4,int8,numeric,float4,float8,bool,text,varchar,uuid}'::regtype[])
-        THEN '(%s)::pg_catalog.text COLLATE pg_catalog."default"' ELSE 'pgthrottle._encode(%s) COLLATE pg_catalog."default"' END, expression)
+        THEN '(%s)::pg_catalog.text COLLATE pg_catalog."default"'
+            ELSE 'pgthrottle._encode(%s) COLLATE pg_catalog."default"' END, expression)
 $$;
-
--- A procedure cannot catch a failed COMMIT. Inside a handler's block both commands fail anyway,
--- but with the same message only when the context forbids them.
-CREATE OR REPLACE PROCEDURE pgthrottle._require_commit()
-LANGUAGE plpgsql AS $$
-DECLARE
-    on_commit pg_catalog.text;
-BEGIN
-    BEGIN
-        COMMIT;
-    EXCEPTION WHEN invalid_transaction_termination THEN
-        on_commit := SQLERRM;
-    END;
-    BEGIN
-        ROLLBACK;
-    EXCEPTION WHEN invalid_transaction_termination THEN
-        IF SQLERRM OPERATOR(pg_catalog.=) on_commit THEN
-            PERFORM pgthrottle._raise('TH002', 'pgthrottle commits as it goes, and cannot inside a transaction',
-                'Send the CALL by itself, in autocommit mode: no BEGIN, no psql -1, no other statement '
-                'in the same string, and no function or EXCEPTION block around it.', 'Nothing was written.');
-        END IF;
-    END;
-END $$;
 
 -- A deferred constraint would otherwise fail at COMMIT, where no handler can be.
 CREATE OR REPLACE FUNCTION pgthrottle._check_deferred(path text)

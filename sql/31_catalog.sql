@@ -155,11 +155,14 @@ DECLARE
         WHERE ev_class = rel AND ev_enabled <> 'D');
 BEGIN
     IF pgthrottle._kind(rel) NOT IN ('r', 'p') OR NOT pgthrottle._is_stored(rel) THEN
-        PERFORM pgthrottle._raise('TH003', format('%s is not a table stored in this database', pgthrottle._qualified(rel)),
+        PERFORM pgthrottle._raise('TH003',
+            format('%s is not a table stored in this database', pgthrottle._qualified(rel)),
             'Name an ordinary or partitioned table, without foreign partitions.');
     ELSIF rules IS NOT NULL THEN
-        PERFORM pgthrottle._raise('TH003', format('%s has rules, which rewrite statements: %s', pgthrottle._qualified(rel), rules),
-            'Replace them with triggers, or disable them for the job.', 'Rows could not be counted or written exactly once.');
+        PERFORM pgthrottle._raise('TH003',
+            format('%s has rules, which rewrite statements: %s', pgthrottle._qualified(rel), rules),
+            'Replace them with triggers, or disable them for the job.',
+                'Rows could not be counted or written exactly once.');
     END IF;
 END $$;
 
@@ -185,13 +188,15 @@ END $$;
 CREATE OR REPLACE FUNCTION pgthrottle._blocks(rel oid, OUT longest bigint, OUT total bigint)
 LANGUAGE sql AS $$
     SELECT coalesce(max(blocks), 0), coalesce(sum(blocks), 0)::bigint
-    FROM (SELECT pg_relation_size(part) / current_setting('block_size')::int FROM unnest(pgthrottle._tree(rel)) part) p(blocks)
+    FROM (SELECT pg_relation_size(part) / current_setting('block_size')::int
+        FROM unnest(pgthrottle._tree(rel)) part) p(blocks)
 $$;
 
 -- Changes when a table is truncated, rewritten or replaced, which gives its rows new ctids.
 CREATE OR REPLACE FUNCTION pgthrottle._storage(rel oid)
 RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT pgthrottle._digest(string_agg(concat(part, ':', pg_relation_filenode(part)), ',')) FROM unnest(pgthrottle._tree(rel)) part
+    SELECT pgthrottle._digest(string_agg(concat(part, ':', pg_relation_filenode(part)), ','))
+    FROM unnest(pgthrottle._tree(rel)) part
 $$;
 
 -- A hint only: the statistics lag, and a crash resets them.

@@ -8,49 +8,60 @@ $$;
 -- `expression` names the table's columns unqualified; `name` is NULL unless it is just a column.
 CREATE OR REPLACE FUNCTION pgthrottle._key_parts(index oid)
 RETURNS TABLE (n int, name text, expression text, type oid, collation_oid oid, operators text, not_null boolean)
-LANGUAGE sql STABLE AS $$
-    SELECT n, c.name, coalesce(quote_ident(c.name), '(' || pg_get_indexdef(index, n, false) || ')'),
-        coalesce(c.base, (SELECT atttypid FROM pg_attribute WHERE attrelid = index AND attnum = n)),
-        i.indcollation[n - 1],
-        (SELECT o.oprnamespace::regnamespace::text
-         FROM pg_opclass oc
-         JOIN pg_amop a ON a.amopfamily = oc.opcfamily AND a.amopstrategy = 3
-             AND a.amoplefttype = oc.opcintype AND a.amoprighttype = oc.opcintype
-         JOIN pg_operator o ON o.oid = a.amopopr
-         WHERE oc.oid = i.indclass[n - 1]),
-        coalesce(c.not_null, false)
-    FROM pg_index i
-    CROSS JOIN generate_series(1, i.indnkeyatts::int) n
-    LEFT JOIN LATERAL pgthrottle._columns(i.indrelid) c ON c.num = i.indkey[n - 1]
-    WHERE i.indexrelid = index
-    ORDER BY n
-$$;
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+        SELECT n, c.name, coalesce(quote_ident(c.name), '(' || pg_get_indexdef(index, n, false) || ')'),
+            coalesce(c.base, (SELECT atttypid FROM pg_attribute WHERE attrelid = index AND attnum = n)),
+            i.indcollation[n - 1],
+            (SELECT o.oprnamespace::regnamespace::text
+             FROM pg_opclass oc
+             JOIN pg_amop a ON a.amopfamily = oc.opcfamily AND a.amopstrategy = 3
+                 AND a.amoplefttype = oc.opcintype AND a.amoprighttype = oc.opcintype
+             JOIN pg_operator o ON o.oid = a.amopopr
+             WHERE oc.oid = i.indclass[n - 1]),
+            coalesce(c.not_null, false)
+        FROM pg_index i
+        CROSS JOIN generate_series(1, i.indnkeyatts::int) n
+        LEFT JOIN LATERAL pgthrottle._columns(i.indrelid) c ON c.num = i.indkey[n - 1]
+        WHERE i.indexrelid = index
+        ORDER BY n;
+END $$;
 
 -- Unique indexes whose equality is their types' own. `plain` ones cover every row and have no
 -- expressions; `walkable` ones also give every row a place in the default order.
 CREATE OR REPLACE FUNCTION pgthrottle._unique_keys(rel oid)
 RETURNS TABLE (index regclass, is_primary boolean, columns text[], plain boolean, walkable boolean,
     nulls_equal boolean, predicate text, predicate_columns text[])
-LANGUAGE sql STABLE AS $$
-    SELECT i.indexrelid::regclass, i.indisprimary,
-        pgthrottle._column_names(rel, k.nums || pgthrottle._columns_in(i.indexprs)), k.plain,
-        k.plain AND c.standard AND (SELECT bool_and(not_null) FROM pgthrottle._columns(rel) WHERE num = ANY (k.nums)),
-        coalesce((to_jsonb(i) ->> 'indnullsnotdistinct')::boolean, false),
-        pg_get_expr(i.indpred, rel), pgthrottle._column_names(rel, pgthrottle._columns_in(i.indpred))
-    FROM pg_index i,
-        LATERAL (SELECT (i.indkey::int2[])[0:i.indnkeyatts - 1]::int[], i.indexprs IS NULL AND i.indpred IS NULL) k(nums, plain),
-        LATERAL (SELECT bool_and(opcdefault), bool_and(amname = 'btree' AND (opcdefault OR opcname LIKE '%pattern_ops'))
-            FROM pg_opclass oc JOIN pg_am am ON am.oid = oc.opcmethod
-            WHERE oc.oid = ANY (i.indclass::oid[])) c(standard, usable)
-    WHERE i.indrelid = rel AND i.indisunique AND i.indisvalid AND c.usable
-$$;
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+        SELECT i.indexrelid::regclass, i.indisprimary,
+            pgthrottle._column_names(rel, k.nums || pgthrottle._columns_in(i.indexprs)), k.plain,
+            k.plain AND c.standard
+                AND (SELECT bool_and(not_null) FROM pgthrottle._columns(rel) WHERE num = ANY (k.nums)),
+            coalesce((to_jsonb(i) ->> 'indnullsnotdistinct')::boolean, false),
+            pg_get_expr(i.indpred, rel), pgthrottle._column_names(rel, pgthrottle._columns_in(i.indpred))
+        FROM pg_index i,
+            LATERAL (SELECT (i.indkey::int2[])[0:i.indnkeyatts - 1]::int[],
+                i.indexprs IS NULL AND i.indpred IS NULL) k(nums, plain),
+            LATERAL (SELECT bool_and(opcdefault),
+                bool_and(amname = 'btree' AND (opcdefault OR opcname LIKE '%pattern_ops'))
+                FROM pg_opclass oc JOIN pg_am am ON am.oid = oc.opcmethod
+                WHERE oc.oid = ANY (i.indclass::oid[])) c(standard, usable)
+        WHERE i.indrelid = rel AND i.indisunique AND i.indisvalid AND c.usable;
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._key_label(index oid)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('(%s)', (SELECT string_agg(expression, ', ' ORDER BY n) FROM pgthrottle._key_parts(index)))
-        || coalesce(' WHERE ' || pg_get_expr(indpred, indrelid), '')
-    FROM pg_index WHERE indexrelid = index
-$$;
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT format('(%s)', (SELECT string_agg(expression, ', ' ORDER BY n) FROM pgthrottle._key_parts(index)))
+            || coalesce(' WHERE ' || pg_get_expr(indpred, indrelid), '')
+        FROM pg_index WHERE indexrelid = index);
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._choose_key(source regclass, target regclass, key text[])
 RETURNS regclass LANGUAGE plpgsql STABLE AS $$
@@ -78,10 +89,12 @@ BEGIN
     ELSIF best IS NULL THEN
         PERFORM pgthrottle._raise('TH004',
             format('%s has no unique key %s', pgthrottle._qualified(target),
-                coalesce('on (' || pgthrottle._names(key) || ')', 'whose columns are all in ' || pgthrottle._qualified(source))),
+                coalesce('on (' || pgthrottle._names(key) || ')',
+                    'whose columns are all in ' || pgthrottle._qualified(source))),
             'Give the source the columns of one of its keys, or create a unique index on the columns that identify a row.',
             format('Its keys: %s. The source has: %s.',
-                coalesce((SELECT string_agg(pgthrottle._key_label(index), '; ') FROM pgthrottle._unique_keys(target)), 'none'),
+                coalesce((SELECT string_agg(pgthrottle._key_label(index), '; ') FROM pgthrottle._unique_keys(target)),
+                    'none'),
                 pgthrottle._names(pgthrottle._column_names(source))));
     END IF;
     RETURN best[1];
@@ -114,11 +127,13 @@ BEGIN
     IF given_columns IS NULL AND target_only <> '{}' AND pgthrottle._source_only(source, target) <> '{}' THEN
         PERFORM pgthrottle._raise('TH005',
             format('only %s has %s, and only %s has %s', pgthrottle._qualified(source),
-                pgthrottle._names(pgthrottle._source_only(source, target)), pgthrottle._qualified(target), pgthrottle._names(target_only)),
+                pgthrottle._names(pgthrottle._source_only(source, target)), pgthrottle._qualified(target),
+                    pgthrottle._names(target_only)),
             'Rename the column if it is misspelt, or list the columns to write with columns => ARRAY[...].',
             'Nothing was written.');
     END IF;
     key := (SELECT k.columns FROM pgthrottle._unique_keys(target) k WHERE k.index = key_index);
-    columns := ARRAY(SELECT c FROM unnest(writable) c WHERE c = ANY (coalesce(given_columns, in_source)) AND c <> ALL (key));
+    columns := ARRAY(SELECT c FROM unnest(writable) c WHERE c = ANY (coalesce(given_columns, in_source))
+        AND c <> ALL (key));
     RETURN NEXT;
 END $$;

@@ -13,6 +13,18 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
            OR EXISTS (SELECT FROM pg_cast WHERE castsource = a AND casttarget = b AND castcontext <> 'e'))
 $$;
 
+-- Some types' parsers report bad input as a syntax error, or as an internal one. Either must count
+-- as a bad value here, and nowhere else.
+CREATE OR REPLACE FUNCTION pgthrottle._parsed(value text, example anyelement)
+RETURNS anyelement LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    -- RETURN would convert it only after leaving this block.
+    example := value;
+    RETURN example;
+EXCEPTION WHEN syntax_error OR internal_error THEN
+    RAISE invalid_text_representation USING MESSAGE = SQLERRM;
+END $$;
+
 -- Gives the target's base type and modifier. An explicit cast to a limited length would cut the
 -- value short in silence, so those lengths are applied as assignment applies them.
 CREATE OR REPLACE FUNCTION pgthrottle._converted(
@@ -37,6 +49,10 @@ BEGIN
         IF to_type = 'interval'::regtype THEN
             -- The modifier gives a bare number its unit.
             RETURN format('pg_catalog.interval_in(pg_catalog.textout(%s), 0, %s)', value, to_typmod);
+        ELSIF (SELECT oid = ANY ('{tsvector,tsquery,jsonpath}'::regtype[])
+                OR typtype = 'b' AND typnamespace <> 'pg_catalog'::regnamespace
+            FROM pg_type WHERE oid = coalesce(element, to_type)) THEN
+            value := format('pgthrottle._parsed(%s, NULL::%s)', value, pgthrottle._type_name(to_type));
         END IF;
     END IF;
     value := format('(%s)::%s', value, pgthrottle._type_name(to_type));
@@ -45,7 +61,8 @@ BEGIN
     ELSIF to_type = ANY (limited) THEN
         RETURN format('%s(%s, %s, false)', pgthrottle._type_name(to_type), value, to_typmod);
     ELSIF element = ANY (limited) THEN
-        loose := CASE WHEN element IN ('bit'::regtype, 'varbit'::regtype) THEN 'pg_catalog._varbit' ELSE 'pg_catalog._bpchar' END;
+        loose := CASE WHEN element IN ('bit'::regtype, 'varbit'::regtype) THEN 'pg_catalog._varbit'
+            ELSE 'pg_catalog._bpchar' END;
         RETURN format('CASE WHEN %1$s::%2$s OPERATOR(pg_catalog.<>) %1$s::%3$s::%2$s THEN '
             '(CASE WHEN pgthrottle._bad_row(%4$L, %5$L) THEN %1$s::%3$s END) ELSE %1$s::%3$s END',
             value, loose, exact, CASE WHEN element = 'bit'::regtype THEN '22026' ELSE '22001' END,
@@ -59,7 +76,8 @@ END $$;
 CREATE OR REPLACE FUNCTION pgthrottle._differ(left_values text[], right_values text[], types oid[])
 RETURNS text LANGUAGE sql STABLE AS $$
     WITH pairs AS (
-        SELECT format('(%s)::%s', l, pgthrottle._type_name(type)) AS l, format('(%s)::%s', r, pgthrottle._type_name(type)) AS r,
+        SELECT format('(%s)::%s', l, pgthrottle._type_name(type)) AS l,
+            format('(%s)::%s', r, pgthrottle._type_name(type)) AS r,
             CASE WHEN type = ANY ('{text,varchar}'::regtype[]) THEN '::text COLLATE "C"'
                 WHEN type = ANY ('{int2,int4,int8,bool,date,time,timestamp,timestamptz,uuid,bytea}'::regtype[]) THEN ''
             END AS simple
@@ -101,7 +119,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgthrottle._or_null(value text, example anyelement)
 RETURNS anyelement LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN value;
+    example := value;
+    RETURN example;
 EXCEPTION WHEN data_exception THEN
     RETURN NULL;
 END $$;

@@ -56,7 +56,8 @@ BEGIN
         WHEN outermost ~ '[()]' THEN 'has unbalanced parentheses'
         WHEN code ~ '(^|[^[:alnum:]_$])\$\d' THEN 'has a $n parameter'
         WHEN strpos(fragment, pgthrottle._marker()) > 0 THEN 'has control characters'
-        WHEN regexp_replace(outermost, '\mdistinct\s+from\M|\.\s*\w+', '', 'gi') ~* '\m(from|where|returning|limit|offset)\M'
+        WHEN regexp_replace(outermost, '\mdistinct\s+from\M|\.\s*\w+', '', 'gi')
+            ~* '\m(from|where|returning|limit|offset)\M'
             THEN 'has a clause of its own'
         WHEN option = 'order_by' AND outermost ~* '(^|,)\s*\d+\s*(,|$|asc|desc|nulls)'
             THEN 'has a column number in place of a name'

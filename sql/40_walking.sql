@@ -2,34 +2,35 @@
 
 CREATE OR REPLACE FUNCTION pgthrottle._walk_by_ctid(rel regclass)
 RETURNS pgthrottle._walk LANGUAGE sql STABLE AS $$
-    SELECT pgthrottle._qualified(rel), NULL::text[], NULL::oid[], NULL::text[],
+    SELECT pgthrottle._qualified(rel), NULL::text[], NULL::text[], NULL::text[], NULL::text[],
         cardinality(pgthrottle._tree(rel)) > 1 OR row_security_active(rel)
 $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._walk_by_index(rel regclass, index regclass)
 RETURNS pgthrottle._walk LANGUAGE sql STABLE AS $$
     SELECT pgthrottle._qualified(rel), array_agg(expression || pgthrottle._collate(collation_oid) ORDER BY n),
-        array_agg(type ORDER BY n), array_agg(operators ORDER BY n), false
+        array_agg(pgthrottle._type_name(type) ORDER BY n), array_agg(pgthrottle._encoded('%s', type) ORDER BY n),
+        array_agg(operators ORDER BY n), false
     FROM pgthrottle._key_parts(index)
 $$;
 
 -- Compares the key, from column number `first` on, with a position.
-CREATE OR REPLACE FUNCTION pgthrottle._key_is(w pgthrottle._walk, op text, place text[], first int DEFAULT 1, last int DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgthrottle._key_is(
+    w pgthrottle._walk, op text, place text[], first int DEFAULT 1, last int DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     columns text[];
     bounds text[];
-    type text;
     condition text;
 BEGIN
     last := coalesce(last, cardinality(w.columns));
     FOR i IN first..last LOOP
-        type := pgthrottle._type_name(w.types[i]);
-        columns[i] := format('(%s)::%s', w.columns[i], type);
-        bounds[i] := format('%L::%s', place[i], type);
+        columns[i] := format('(%s)::%s', w.columns[i], w.types[i]);
+        bounds[i] := format('%L::%s', place[i], w.types[i]);
     END LOOP;
     IF first < last AND 'pg_catalog' = ALL (w.operators[first:last]) THEN
-        RETURN format('ROW(%s) OPERATOR(pg_catalog.%s) ROW(%s)', array_to_string(columns, ', '), op, array_to_string(bounds, ', '));
+        RETURN format('ROW(%s) OPERATOR(pg_catalog.%s) ROW(%s)', array_to_string(columns, ', '), op,
+            array_to_string(bounds, ', '));
     END IF;
     -- A row comparison names one operator, so it cannot mix an extension's types with others.
     condition := format('%s OPERATOR(%s.%s) %s', columns[last], w.operators[last], op, bounds[last]);
@@ -81,7 +82,7 @@ DECLARE
 BEGIN
     FOR i IN 1..cardinality(w.columns) LOOP
         aliases[i] := 'k' || i;
-        encoded[i] := pgthrottle._encoded(aliases[i], w.types[i]);
+        encoded[i] := format(w.encoders[i], aliases[i]);
     END LOOP;
     RETURN format('(SELECT ARRAY[%s] FROM (SELECT %s FROM %s WHERE %s ORDER BY %s %s OFFSET %s LIMIT 1) k(%s))',
         array_to_string(encoded, ', '), array_to_string(w.columns, ', '), w.relation, condition,
@@ -98,11 +99,13 @@ DECLARE
     tail text[];
 BEGIN
     IF w.columns IS NOT NULL THEN
-        RETURN (SELECT key FROM pgthrottle._read('SELECT ' || pgthrottle._key_at(w, 'true', 'DESC', 0), path) AS t(key text[]));
+        RETURN (SELECT key FROM pgthrottle._read('SELECT ' || pgthrottle._key_at(w, 'true', 'DESC', 0), path)
+            AS t(key text[]));
     END IF;
     tail := pgthrottle._block_start(greatest((pgthrottle._blocks(w.relation::regclass)).longest - 256, 0));
     RETURN (SELECT CASE WHEN last IS NULL THEN tail ELSE ARRAY[last::text, '4294967295'] END
-        FROM pgthrottle._read(format('SELECT max(ctid) FROM %s WHERE ctid > %L::tid', w.relation, tail[1]), path) AS t(last tid));
+        FROM pgthrottle._read(format('SELECT max(ctid) FROM %s WHERE ctid > %L::tid', w.relation, tail[1]), path)
+            AS t(last tid));
 END $$;
 
 -- Any write gives a row a later xmin, so the count and the sum together notice every change.
@@ -111,7 +114,8 @@ CREATE OR REPLACE FUNCTION pgthrottle._print_of(first_xid text)
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN first_xid IS NULL THEN 'ROW(count(*), 0, 0)'
         ELSE format('ROW(count(*), count(*) * age(%1$L::xid) - coalesce(sum(age(xmin)), 0), '
-            'count(*) FILTER (WHERE age(xmin) > (SELECT age(%1$L::xid))))', first_xid) END || '::pgthrottle._fingerprint'
+            'count(*) FILTER (WHERE age(xmin) > (SELECT age(%1$L::xid))))', first_xid) END
+                || '::pgthrottle._fingerprint'
 $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._plus(a pgthrottle._fingerprint, b pgthrottle._fingerprint)
@@ -120,24 +124,52 @@ BEGIN
     RETURN ROW(a.rows + b.rows, a.xmins + b.xmins, a.settled + b.settled)::pgthrottle._fingerprint;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgthrottle._span_by_key(
-    w pgthrottle._walk, at pgthrottle._cursor, size bigint, path text, first_xid text)
+-- Reads the index alone, where it can.
+CREATE OR REPLACE FUNCTION pgthrottle._span_by_key(w pgthrottle._walk, at pgthrottle._cursor, size bigint, path text)
 RETURNS pgthrottle._span LANGUAGE plpgsql AS $$
 DECLARE
     ahead text := pgthrottle._between(w, at.after, at.bound, '>');
     s pgthrottle._span;
-    print pgthrottle._fingerprint := ROW(size, 0, 0);
 BEGIN
     SELECT t.lo, t.hi INTO s.lo, s.hi FROM pgthrottle._read(format('SELECT %s, %s',
-        pgthrottle._key_at(w, ahead, 'ASC', 0), pgthrottle._key_at(w, ahead, 'ASC', size - 1)), path) AS t(lo text[], hi text[]);
-    IF s.lo IS NULL THEN
-        print.rows := 0;
-    ELSIF s.hi IS NULL OR first_xid IS NOT NULL THEN
-        s.hi := coalesce(s.hi, at.bound);
-        print := (SELECT t.print FROM pgthrottle._read(format('SELECT %s FROM %s WHERE %s', pgthrottle._print_of(first_xid),
-            w.relation, pgthrottle._between(w, s.lo, s.hi)), path) AS t(print pgthrottle._fingerprint));
+        pgthrottle._key_at(w, ahead, 'ASC', 0), pgthrottle._key_at(w, ahead, 'ASC', size - 1)), path)
+            AS t(lo text[], hi text[]);
+    IF s.hi IS NULL THEN
+        s.hi := at.bound;
+        size := (SELECT n FROM pgthrottle._read(format('SELECT count(*) FROM %s WHERE %s', w.relation, ahead), path)
+            AS t(n bigint));
     END IF;
-    RETURN ROW(s.lo, s.hi, print.rows, coalesce(s.hi = at.bound, true), print)::pgthrottle._span;
+    RETURN ROW(s.lo, s.hi, size, s.hi = at.bound, ROW(size, 0, 0))::pgthrottle._span;
+END $$;
+
+-- Takes the ends and the fingerprint in one pass. Arrays cannot be collected as they are.
+CREATE OR REPLACE FUNCTION pgthrottle._printed_span_by_key(
+    w pgthrottle._walk, at pgthrottle._cursor, size bigint, path text, first_xid text)
+RETURNS pgthrottle._span LANGUAGE plpgsql AS $$
+DECLARE
+    aliases text[];
+    lows text[];
+    highs text[];
+    collected text;
+    s pgthrottle._span;
+BEGIN
+    FOR i IN 1..cardinality(w.columns) LOOP
+        aliases[i] := 'k' || i;
+        collected := CASE WHEN w.types[i] ~ '\."?_' THEN format(w.encoders[i], aliases[i]) ELSE aliases[i] END;
+        lows[i] := format(w.encoders[i], format('(pg_catalog.array_agg(%s))[1]', collected));
+        highs[i] := format(w.encoders[i], format('(pg_catalog.array_agg(%s))[count(*)]', collected));
+    END LOOP;
+    s := (SELECT ROW(lo, hi, (print).rows, (print).rows < size OR hi = at.bound, print)::pgthrottle._span
+        FROM pgthrottle._read(format(
+            'SELECT ARRAY[%s], ARRAY[%s], %s FROM (SELECT %s, xmin FROM %s WHERE %s ORDER BY %4$s LIMIT %7$s) k(%s)',
+            array_to_string(lows, ', '), array_to_string(highs, ', '), pgthrottle._print_of(first_xid),
+            array_to_string(w.columns, ', '), w.relation, pgthrottle._between(w, at.after, at.bound, '>'), size,
+            array_to_string(aliases, ', ')), path)
+        AS t(lo text[], hi text[], print pgthrottle._fingerprint));
+    IF s.rows = 0 THEN
+        s.hi := at.bound;
+    END IF;
+    RETURN s;
 END $$;
 
 -- Looks at a window of blocks only, so that an empty stretch does not make a long chunk.
@@ -154,7 +186,8 @@ BEGIN
         -- The window gets sorted, so it should hold not many more rows than the chunk.
         SELECT least(blocks, CASE WHEN n = 0 THEN 128 ELSE size / n + 2 END) INTO blocks
         FROM pgthrottle._read(format('SELECT count(*) FROM %s WHERE %s', w.relation,
-            pgthrottle._between(w, pgthrottle._block_start(block), pgthrottle._block_start(block + 1))), path) AS t(n bigint);
+            pgthrottle._between(w, pgthrottle._block_start(block), pgthrottle._block_start(block + 1))), path)
+                AS t(n bigint);
     END IF;
     edge := pgthrottle._block_start(block + blocks);
     IF edge[1]::tid >= at.bound[1]::tid THEN
@@ -184,14 +217,17 @@ BEGIN
         RETURN ROW(NULL, NULL, 0, true, ROW(0, 0, 0))::pgthrottle._span;
     ELSIF w.columns IS NULL THEN
         RETURN pgthrottle._span_by_ctid(w, at, size, path, first_xid);
+    ELSIF first_xid IS NULL THEN
+        RETURN pgthrottle._span_by_key(w, at, size, path);
     END IF;
-    RETURN pgthrottle._span_by_key(w, at, size, path, first_xid);
+    RETURN pgthrottle._printed_span_by_key(w, at, size, path, first_xid);
 END $$;
 
 -- The next `size` of the numbers from 1 to the bound.
 CREATE OR REPLACE FUNCTION pgthrottle._span_of_numbers(at pgthrottle._cursor, size bigint)
 RETURNS pgthrottle._span LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY[(done + 1)::text], ARRAY[hi::text], hi - done, hi = at.bound[1]::bigint, ROW(0, 0, 0)::pgthrottle._fingerprint
+    SELECT ARRAY[(done + 1)::text], ARRAY[hi::text], hi - done, hi = at.bound[1]::bigint,
+        ROW(0, 0, 0)::pgthrottle._fingerprint
     FROM coalesce(at.after[1]::bigint, 0) done, least(done + size, at.bound[1]::bigint) hi
 $$;
 
@@ -202,5 +238,6 @@ DECLARE
     share float8 := least(1, 200.0 / greatest((pgthrottle._blocks(relation::regclass)).total, 1));
 BEGIN
     RETURN (SELECT n / share FROM pgthrottle._read(
-        format('SELECT count(*) FROM %s TABLESAMPLE SYSTEM (%s) REPEATABLE (1)', relation, share * 100), path) AS t(n bigint));
+        format('SELECT count(*) FROM %s TABLESAMPLE SYSTEM (%s) REPEATABLE (1)', relation, share * 100), path)
+            AS t(n bigint));
 END $$;

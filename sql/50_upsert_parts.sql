@@ -23,7 +23,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgthrottle._has_key(target regclass, index regclass)
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN nulls_equal THEN 'true'
-        ELSE (SELECT format('pg_catalog.num_nulls(%s) = 0', string_agg(expression, ', ')) FROM pgthrottle._key_parts(index)) END
+        ELSE (SELECT format('pg_catalog.num_nulls(%s) = 0', string_agg(expression, ', '))
+            FROM pgthrottle._key_parts(index)) END
     FROM pgthrottle._unique_keys(target) k WHERE k.index = _has_key.index
 $$;
 
@@ -48,7 +49,8 @@ RETURNS text LANGUAGE sql STABLE AS $$
         format('the key %s is NULL', pgthrottle._key_label(index)),
         CASE WHEN k.predicate IS NOT NULL AND k.predicate_columns <@ names THEN k.predicate ELSE 'true' END,
         format('the row is outside the key %s, so it could never be matched', pgthrottle._key_label(index)),
-        CASE WHEN 'pgthrottle_problem' = ANY (pgthrottle._column_names(source)) THEN 's.pgthrottle_problem' ELSE 'NULL' END,
+        CASE WHEN 'pgthrottle_problem' = ANY (pgthrottle._column_names(source)) THEN 's.pgthrottle_problem'
+            ELSE 'NULL' END,
         pgthrottle._values_of(source, target, names), reader, pgthrottle._marker())
     FROM pgthrottle._unique_keys(target) k WHERE k.index = _keyed_rows.index
 $$;
@@ -63,13 +65,15 @@ RETURNS text LANGUAGE sql STABLE AS $$
         SELECT n, format('%s::%s%s OPERATOR(%s.=) v.pgthrottle_k%s::%2$s%3$s', expression, pgthrottle._type_name(type),
                 pgthrottle._collate(collation_oid), operators, n) AS equal,
             format('%s IS NULL AND v.pgthrottle_k%s IS NULL', expression, n) AS absent,
-            CASE WHEN nulls_equal AND NOT not_null THEN count(*) FILTER (WHERE NOT not_null) OVER (ORDER BY n) END::int AS bit
+            CASE WHEN nulls_equal AND NOT not_null THEN count(*) FILTER (WHERE NOT not_null) OVER (ORDER BY n) END::int
+                AS bit
         FROM k, pgthrottle._key_parts(index))
     SELECT format('LATERAL (%s OFFSET 0) t', string_agg(format(
         'SELECT ctid AS pgthrottle_tid, tableoid AS pgthrottle_rel%s FROM %s t WHERE %s AND %s',
         ', ' || pgthrottle._names(names), pgthrottle._qualified(target), coalesce(k.predicate, 'true'),
         (SELECT string_agg(CASE WHEN bit > 5 THEN format('(%s OR %s)', equal, absent)
-            WHEN pattern & (1 << (bit - 1)) <> 0 THEN absent ELSE equal END, ' AND ' ORDER BY n) FROM parts)), ' UNION ALL '))
+            WHEN pattern & (1 << (bit - 1)) <> 0 THEN absent ELSE equal END, ' AND ' ORDER BY n) FROM parts)),
+                ' UNION ALL '))
     FROM k, generate_series(0, (1 << (SELECT least(coalesce(max(bit), 0), 5) FROM parts)) - 1) pattern
 $$;
 
@@ -83,7 +87,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._is_at(alias text, tid text, rel text)
 RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT format('%1$s.ctid OPERATOR(pg_catalog.=) %2$s AND %1$s.tableoid OPERATOR(pg_catalog.=) %3$s', alias, tid, rel)
+    SELECT format('%1$s.ctid OPERATOR(pg_catalog.=) %2$s AND %1$s.tableoid OPERATOR(pg_catalog.=) %3$s', alias, tid,
+        rel)
 $$;
 
 -- The source rows at the given addresses, as `v`. OFFSET 0 keeps a join from converting other
@@ -92,7 +97,8 @@ CREATE OR REPLACE FUNCTION pgthrottle._addressed_rows(reader text, source regcla
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format('(SELECT a.target_tid AS pgthrottle_tid, a.target_rel AS pgthrottle_rel, %s
         FROM %s JOIN %s s ON %s OFFSET 0) v',
-        pgthrottle._values_of(source, target, names), pgthrottle._addresses(), reader, pgthrottle._is_at('s', 'a.tid', 'a.rel'))
+        pgthrottle._values_of(source, target, names), pgthrottle._addresses(), reader,
+            pgthrottle._is_at('s', 'a.tid', 'a.rel'))
 $$;
 
 -- Joins `t` to `v` for an UPDATE. By key where that is enough, since a key still finds a row that
@@ -100,7 +106,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgthrottle._same_row(target regclass, index regclass)
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT concat_ws(' AND ',
-        (SELECT string_agg(format('t.%1$s::%2$s%3$s OPERATOR(%4$s.=) v.%1$s%3$s', expression, pgthrottle._type_name(type),
+        (SELECT string_agg(format('t.%1$s::%2$s%3$s OPERATOR(%4$s.=) v.%1$s%3$s', expression,
+            pgthrottle._type_name(type),
                 pgthrottle._collate(collation_oid), operators), ' AND ')
          FROM pgthrottle._key_parts(index) WHERE name IS NOT NULL AND (not_null OR NOT k.nulls_equal)),
         CASE WHEN NOT k.plain OR k.nulls_equal THEN pgthrottle._is_at('t', 'v.pgthrottle_tid', 'v.pgthrottle_rel') END)

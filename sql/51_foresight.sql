@@ -4,18 +4,23 @@
 CREATE OR REPLACE FUNCTION pgthrottle._foreseeable(target regclass, names text[])
 RETURNS TABLE (name text, code text, broken text, message text) LANGUAGE sql STABLE AS $$
     SELECT conname::text, '23514', format('NOT (%s)', pg_get_expr(conbin, conrelid)),
-        format('new row for relation "%s" violates check constraint "%s"', (SELECT relname FROM pg_class WHERE oid = target), conname)
+        format('new row for relation "%s" violates check constraint "%s"',
+            (SELECT relname FROM pg_class WHERE oid = target), conname)
     FROM pg_constraint
     WHERE conrelid = target AND contype = 'c' AND pgthrottle._column_names(target, conkey::int[]) <@ names
         AND 0 < ALL (conkey) AND coalesce((to_jsonb(pg_constraint) ->> 'conenforced')::boolean, true)
     UNION ALL
     SELECT conname::text, '23503',
-        format('pg_catalog.num_nulls(%s) = 0 AND NOT EXISTS (SELECT FROM %s p WHERE %s OFFSET 0)', k.own, pgthrottle._qualified(confrelid), k.matches),
-        format('the row violates foreign key constraint "%s": %s has no such row', conname, pgthrottle._qualified(confrelid))
+        format('pg_catalog.num_nulls(%s) = 0 AND NOT EXISTS (SELECT FROM %s p WHERE %s OFFSET 0)', k.own,
+            pgthrottle._qualified(confrelid), k.matches),
+        format('the row violates foreign key constraint "%s": %s has no such row', conname,
+            pgthrottle._qualified(confrelid))
     FROM pg_constraint, LATERAL (
         SELECT string_agg(format('v.%I', own), ', ') AS own,
-            string_agg(format('p.%I OPERATOR(%s.%s) v.%I', other, oprnamespace::regnamespace, oprname, own), ' AND ') AS matches
-        FROM unnest(pgthrottle._column_names(target, conkey::int[]), pgthrottle._column_names(confrelid, confkey::int[]), conpfeqop) u(own, other, op)
+            string_agg(format('p.%I OPERATOR(%s.%s) v.%I', other, oprnamespace::regnamespace, oprname, own), ' AND ')
+                AS matches
+        FROM unnest(pgthrottle._column_names(target, conkey::int[]),
+            pgthrottle._column_names(confrelid, confkey::int[]), conpfeqop) u(own, other, op)
         JOIN pg_operator o ON o.oid = op) k
     WHERE conrelid = target AND contype = 'f' AND conparentid = 0 AND confrelid <> target
         AND pgthrottle._column_names(target, conkey::int[]) <@ names
@@ -62,7 +67,8 @@ RETURNS text LANGUAGE sql STABLE AS $$
          WHERE confrelid = target AND contype = 'f'),
         (SELECT 'triggers ' || string_agg(DISTINCT quote_ident(tgname), ', ') FROM pg_trigger
          WHERE tgrelid = ANY (pgthrottle._tree(target)) AND NOT tgisinternal AND tgenabled <> 'D'),
-        CASE WHEN pgthrottle._kind(target) = 'p' THEN 'rows that fit no partition, and the partitions'' own constraints' END,
+        CASE WHEN pgthrottle._kind(target) = 'p'
+            THEN 'rows that fit no partition, and the partitions'' own constraints' END,
         CASE WHEN row_security_active(target) THEN 'row security policies' END,
         'errors in computed values and defaults; what other sessions write meanwhile')
 $$;

@@ -5,17 +5,21 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgthrottle._check_writable(target);
     IF pgthrottle._kind(source) NOT IN ('r', 'p', 'm', 'v', 'f') THEN
-        PERFORM pgthrottle._raise('TH003', format('%s is not a table or a view', d.source), 'Name a table or a view as the source.');
+        PERFORM pgthrottle._raise('TH003', format('%s is not a table or a view', d.source),
+            'Name a table or a view as the source.');
     ELSIF (SELECT NOT relispopulated FROM pg_class WHERE oid = source) THEN
-        PERFORM pgthrottle._raise('TH003', format('%s has not been populated', d.source), format('Run REFRESH MATERIALIZED VIEW %s.', d.source));
+        PERFORM pgthrottle._raise('TH003', format('%s has not been populated', d.source),
+            format('Run REFRESH MATERIALIZED VIEW %s.', d.source));
     ELSIF pgthrottle._tree(source) && pgthrottle._tree(target) THEN
         PERFORM pgthrottle._raise('TH003', format('%s and %s share their rows', d.source, d.target),
             'Use throttled_update to change a table in place.');
     ELSIF pgthrottle._has_heirs(target) THEN
-        PERFORM pgthrottle._raise('TH003', format('%s has inheritance children, across which no key is unique', d.target),
+        PERFORM pgthrottle._raise('TH003',
+            format('%s has inheritance children, across which no key is unique', d.target),
             'Upsert into each child, or use declarative partitions.');
     ELSIF d.missing = 'delete' AND row_security_active(source) THEN
-        PERFORM pgthrottle._raise('TH003', format('row security may hide rows of %s, which would count as missing', d.source),
+        PERFORM pgthrottle._raise('TH003',
+            format('row security may hide rows of %s, which would count as missing', d.source),
             'Copy the rows into a table without row security, or pass missing => ''keep''.');
     END IF;
 END $$;
@@ -73,7 +77,8 @@ DECLARE
         FROM (%s OFFSET 0) h(hash, rel, item) GROUP BY 2, 3 RETURNING pg_catalog.cardinality(hashes) AS n)
         SELECT coalesce(sum(n), 0)::bigint FROM stored';
 BEGIN
-    p.hash_source := format(store, 'tids', format('SELECT %s, pgthrottle_rel, pgthrottle_tid FROM %s WHERE pgthrottle_fault IS NULL',
+    p.hash_source := format(store, 'tids',
+        format('SELECT %s, pgthrottle_rel, pgthrottle_tid FROM %s WHERE pgthrottle_fault IS NULL',
         pgthrottle._key_hash(index), pgthrottle._keyed_rows(p.reader, source, target, index, names)));
     -- Rows written since the run began are not the source's to remove. A transaction that began
     -- after the chunk's has a negative age; so may a frozen row, but hardly ever so small a one.
@@ -84,7 +89,8 @@ BEGIN
         (SELECT string_agg(pgthrottle._encoded(quote_ident(name), base), ', ' ORDER BY array_position(key, name))
          FROM pgthrottle._columns(target) WHERE name = ANY (key)),
         d.target, pgthrottle._marker(), pgthrottle._has_key(target, index),
-        (SELECT coalesce(predicate, 'true') FROM pgthrottle._unique_keys(target) k WHERE k.index = _plan_preparation.index)));
+        (SELECT coalesce(predicate, 'true') FROM pgthrottle._unique_keys(target) k
+            WHERE k.index = _plan_preparation.index)));
     RETURN p;
 END $$;
 
@@ -118,7 +124,8 @@ BEGIN
         losers AS (INSERT INTO pgthrottle._my_duplicate (job_id, tid, rel)
             SELECT $3[1]::int, tid, rel FROM ranked WHERE n <> %6$s ON CONFLICT DO NOTHING RETURNING 1)
         SELECT (SELECT count(*) FROM losers), count(DISTINCT key), min(key) FROM ranked WHERE differs',
-        parts, image, rows, pgthrottle._key_aliases(index), pgthrottle._values_of(d.source::regclass, d.target::regclass, key),
+        parts, image, rows, pgthrottle._key_aliases(index),
+            pgthrottle._values_of(d.source::regclass, d.target::regclass, key),
         CASE d.duplicates WHEN 'first' THEN '1' ELSE 'total' END);
     RETURN p;
 END $$;
@@ -133,7 +140,8 @@ DECLARE
     same_row text := pgthrottle._same_row(target, index);
     extremes text;
 BEGIN
-    SELECT array_agg(sequence), string_agg(format('%s(v.%I)::bigint', CASE WHEN rising THEN 'max' ELSE 'min' END, name), ', ')
+    SELECT array_agg(sequence),
+        string_agg(format('%s(v.%I)::bigint', CASE WHEN rising THEN 'max' ELSE 'min' END, name), ', ')
     INTO p.sequences, extremes FROM pgthrottle._sequences(target, names);
     p.compare := format(
         'SELECT pg_catalog.array_agg(v.pgthrottle_tid) FILTER (WHERE t.pgthrottle_tid IS NULL),
@@ -217,7 +225,8 @@ BEGIN
             ELSIF topic = 'grants' THEN
                 PERFORM pgthrottle._check_grants(
                     pgthrottle._lacks('SELECT', source), pgthrottle._lacks('SELECT', target),
-                    pgthrottle._lacks('INSERT', target, key || columns), pgthrottle._lacks('UPDATE', target, changeable),
+                    pgthrottle._lacks('INSERT', target, key || columns),
+                        pgthrottle._lacks('UPDATE', target, changeable),
                     CASE WHEN d.missing = 'delete' THEN pgthrottle._lacks('DELETE', target) END);
             ELSIF topic = 'cascade' AND d.missing = 'delete' THEN
                 PERFORM pgthrottle._check_cascade(target, (r.options).cascade);
@@ -259,7 +268,8 @@ BEGIN
     IF pgthrottle._is_stored(source) THEN
         source_index := pgthrottle._source_index(source, m.key_index);
         p.reader := format('(SELECT ctid, tableoid, * FROM %s)', d.source);
-        p.walk := CASE WHEN source_index IS NULL THEN pgthrottle._walk_by_ctid(source) ELSE pgthrottle._walk_by_index(source, source_index) END;
+        p.walk := CASE WHEN source_index IS NULL THEN pgthrottle._walk_by_ctid(source)
+            ELSE pgthrottle._walk_by_index(source, source_index) END;
     ELSE
         p := pgthrottle._plan_copy(p, (r.run).job_id, source);
     END IF;
@@ -268,14 +278,19 @@ BEGIN
     END IF;
     p := pgthrottle._plan_repeats(p, d, m.key_index, m.key, m.key || m.columns);
     p := pgthrottle._plan_writes(p, d, m.key_index, m.key || m.columns, m.changeable);
-    p.phases := array_remove(ARRAY[CASE WHEN p.copy IS NOT NULL THEN 'copying' END, CASE WHEN deletes THEN 'listing' END,
-        CASE WHEN deletes OR source_index IS NULL THEN 'scanning' END, CASE WHEN deletes OR source_index IS NULL THEN 'sorting' END,
-        'writing', 'retrying', 'checking', CASE WHEN deletes THEN 'deleting' END, CASE WHEN deletes THEN 'retrying deletes' END,
+    p.phases := array_remove(ARRAY[CASE WHEN p.copy IS NOT NULL THEN 'copying' END,
+        CASE WHEN deletes THEN 'listing' END,
+        CASE WHEN deletes OR source_index IS NULL THEN 'scanning' END,
+            CASE WHEN deletes OR source_index IS NULL THEN 'sorting' END,
+        'writing', 'retrying', 'checking', CASE WHEN deletes THEN 'deleting' END,
+            CASE WHEN deletes THEN 'retrying deletes' END,
         'analyzing', 'done'], NULL);
     p.key_label := pgthrottle._key_label(m.key_index);
     p.summary := format('%s into %s, key %s, columns %s', d.source, d.target, p.key_label,
         coalesce(pgthrottle._names(m.columns), '(none)'));
-    p.signature := pgthrottle._digest(concat(p.summary, p.walk, p.phases, d.on_conflict, d.duplicates, d.order_by));
+    -- A target that has been replaced or truncated has lost what the run wrote.
+    p.signature := pgthrottle._digest(concat_ws(' ', p.summary, p.walk, p.phases, d.on_conflict, d.duplicates,
+        d.order_by, target::oid, pg_relation_filenode(target)));
     p.warnings := array_remove(ARRAY[
         CASE WHEN d.columns IS NULL THEN format('%s lacks these columns of the source, which are ignored: ', d.target)
             || pgthrottle._names(pgthrottle._source_only(source, target)) END,

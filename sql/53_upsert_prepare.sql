@@ -1,7 +1,8 @@
 -- An upsert's steps before it writes: copying a view, and finding repeated and missing keys.
 
 -- A dry run notes what would stop the real one, and goes on to find more.
-CREATE OR REPLACE FUNCTION pgthrottle._object(r pgthrottle._runner, code text, message text, hint text, detail text DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgthrottle._object(
+    r pgthrottle._runner, code text, message text, hint text, detail text DEFAULT NULL)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT r.dry THEN
@@ -31,13 +32,15 @@ BEGIN
         r.settings ->> 'search_path') AS t(print pgthrottle._fingerprint));
 END $$;
 
-CREATE OR REPLACE FUNCTION pgthrottle._for_span(statement text, w pgthrottle._walk, s pgthrottle._span, also text DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgthrottle._for_span(
+    statement text, w pgthrottle._walk, s pgthrottle._span, also text DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN replace(statement, pgthrottle._marker(), concat_ws(' AND ', pgthrottle._between(w, s.lo, s.hi), also));
 END $$;
 
-CREATE OR REPLACE FUNCTION pgthrottle._hash_keys(r pgthrottle._runner, statement text, w pgthrottle._walk, s pgthrottle._span)
+CREATE OR REPLACE FUNCTION pgthrottle._hash_keys(
+    r pgthrottle._runner, statement text, w pgthrottle._walk, s pgthrottle._span)
 RETURNS bigint LANGUAGE sql AS $$
     SELECT n FROM pgthrottle._read(pgthrottle._for_span(statement, w, s), r.settings ->> 'search_path',
         keys => ARRAY[(r.run).job_id::text, (r.progress).buckets::text, (r.progress).first_xid]) AS t(n bigint)
@@ -73,7 +76,8 @@ BEGIN
         r := pgthrottle._object(r, 'TH006', format('order_by fails on a row whose key repeats: %s', SQLERRM),
             'Repair the row, or make order_by accept it, with CASE for example.', 'Nothing was written.');
     END;
-    SELECT * INTO got FROM pgthrottle._read((r.plan).rank_repeats, r.settings ->> 'search_path', row_tids, row_rels, ARRAY[job::text])
+    SELECT * INTO got FROM pgthrottle._read((r.plan).rank_repeats, r.settings ->> 'search_path', row_tids, row_rels,
+        ARRAY[job::text])
         AS t(losers bigint, conflicts bigint, example text);
     r.progress.repeats := (r.progress).repeats + got.losers;
     r.progress.conflicts := (r.progress).conflicts + got.conflicts;
@@ -119,7 +123,8 @@ DECLARE
     p pgthrottle._progress := r.progress;
 BEGIN
     IF d.missing = 'delete' AND (p.scanned).rows = 0 THEN
-        r := pgthrottle._object(r, 'TH013', format('%s is empty, so every row of %s would count as missing', d.source, d.target),
+        r := pgthrottle._object(r, 'TH013',
+            format('%s is empty, so every row of %s would count as missing', d.source, d.target),
             'Fill the source. To empty the target, use throttled_delete.', 'Nothing was written.');
     END IF;
     IF d.duplicates = 'error' AND p.conflicts > 0 THEN
@@ -140,12 +145,16 @@ DECLARE
     share float8 := coalesce((r.options).max_missing, 0.05);
 BEGIN
     IF p.missing > 0 AND p.unreadable_key THEN
-        RETURN pgthrottle._object(r, 'TH202', format('a rejected row has no readable key, so the rows missing from %s are not known', d.source),
-            'Repair the rows in pgthrottle.rejects and call again.', 'The other rows were upserted. Nothing was deleted.');
+        RETURN pgthrottle._object(r, 'TH202',
+            format('a rejected row has no readable key, so the rows missing from %s are not known', d.source),
+            'Repair the rows in pgthrottle.rejects and call again.',
+                'The other rows were upserted. Nothing was deleted.');
     ELSIF p.missing > share::numeric * p.target_rows THEN
         RETURN pgthrottle._object(r, 'TH202',
-            format('%s of the %s rows of %s are missing from %s, more than max_missing = %s', p.missing, p.target_rows, d.target, d.source, share),
-            format('Check that the source is complete. If it is, pass max_missing => %s.', ceil(100.0 * p.missing / p.target_rows) / 100.0::float8),
+            format('%s of the %s rows of %s are missing from %s, more than max_missing = %s', p.missing, p.target_rows,
+                d.target, d.source, share),
+            format('Check that the source is complete. If it is, pass max_missing => %s.',
+                ceil(100.0 * p.missing / p.target_rows) / 100.0::float8),
             'The other rows were upserted. Nothing was deleted.');
     END IF;
     RETURN r;

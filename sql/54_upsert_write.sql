@@ -11,14 +11,16 @@ END $$;
 
 -- Where a trigger may skip rows, they are locked first, to tell a skip from a race.
 CREATE OR REPLACE FUNCTION pgthrottle._write_all(
-    statement text, lock_first text, path text, tids tid[], rels oid[], target_tids tid[] DEFAULT NULL, target_rels oid[] DEFAULT NULL)
+    statement text, lock_first text, path text, tids tid[], rels oid[],
+    target_tids tid[] DEFAULT NULL, target_rels oid[] DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     IF tids IS NULL THEN
         RETURN 0;
     END IF;
     PERFORM pgthrottle._expect(
-        pgthrottle._execute(coalesce(lock_first, statement), path, tids, rels, target_tids, target_rels), cardinality(tids));
+        pgthrottle._execute(coalesce(lock_first, statement), path, tids, rels, target_tids, target_rels),
+            cardinality(tids));
     RETURN CASE WHEN lock_first IS NULL THEN cardinality(tids)
         ELSE pgthrottle._execute(statement, path, tids, rels, target_tids, target_rels) END;
 END $$;
@@ -31,7 +33,8 @@ DECLARE
     last numeric;
 BEGIN
     IF has_sequence_privilege(sequence, 'SELECT') THEN
-        EXECUTE format('SELECT last_value - CASE WHEN is_called THEN 0 ELSE sign($1::numeric) END FROM %s', sequence) INTO last USING s.seqincrement;
+        EXECUTE format('SELECT last_value - CASE WHEN is_called THEN 0 ELSE sign($1::numeric) END FROM %s', sequence)
+        INTO last USING s.seqincrement;
     ELSIF has_sequence_privilege(sequence, 'USAGE') THEN
         last := coalesce(pg_sequence_last_value(sequence), s.seqstart - sign(s.seqincrement::numeric));
     END IF;
@@ -41,7 +44,8 @@ BEGIN
         RETURN false;
     END IF;
     -- Read again in the same statement, as the application may be drawing values.
-    PERFORM setval(sequence, value) WHERE coalesce((value::numeric - pg_sequence_last_value(sequence)) * s.seqincrement > 0, true);
+    PERFORM setval(sequence, value)
+    WHERE coalesce((value::numeric - pg_sequence_last_value(sequence)) * s.seqincrement > 0, true);
     RETURN true;
 END $$;
 
@@ -64,7 +68,8 @@ END $$;
 
 -- Adds a chunk to the run's counts. Rows that it read and did nothing else with are unchanged.
 CREATE OR REPLACE FUNCTION pgthrottle._count(r pgthrottle._runner, rows_read bigint,
-    inserted bigint DEFAULT 0, updated bigint DEFAULT 0, duplicates bigint DEFAULT 0, rejected bigint DEFAULT 0, deleted bigint DEFAULT 0)
+    inserted bigint DEFAULT 0, updated bigint DEFAULT 0, duplicates bigint DEFAULT 0,
+    rejected bigint DEFAULT 0, deleted bigint DEFAULT 0)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     run pgthrottle._run := r.run;
@@ -108,12 +113,15 @@ BEGIN
             'WITH d AS (DELETE FROM pgthrottle._my_duplicate WHERE job_id = $3[1]::int AND tid BETWEEN $1[1] AND $1[2]
                 AND (tid, rel) >= ($1[1], $2[1]) AND (tid, rel) <= ($1[2], $2[2]) RETURNING tid, rel)
              SELECT pg_catalog.array_agg(tid), pg_catalog.array_agg(rel) FROM d',
-            '', ARRAY[s.lo[1], s.hi[1]]::tid[], ARRAY[s.lo[2], s.hi[2]]::oid[], ARRAY[(r.run).job_id::text]) AS t(tids tid[], rels oid[]);
+            '', ARRAY[s.lo[1], s.hi[1]]::tid[], ARRAY[s.lo[2], s.hi[2]]::oid[], ARRAY[(r.run).job_id::text])
+                AS t(tids tid[], rels oid[]);
     END IF;
-    SELECT * INTO c FROM pgthrottle._read(pgthrottle._for_span(p.compare, p.walk, s, CASE WHEN loser_tids IS NOT NULL THEN
+    SELECT * INTO c FROM pgthrottle._read(pgthrottle._for_span(p.compare, p.walk, s,
+        CASE WHEN loser_tids IS NOT NULL THEN
             '(s.ctid, s.tableoid) NOT IN (SELECT pg_catalog.unnest((SELECT $1)), pg_catalog.unnest((SELECT $2)))' END),
         path, loser_tids, loser_rels)
-        AS t(new_tids tid[], new_rels oid[], tids tid[], rels oid[], target_tids tid[], target_rels oid[], extremes bigint[]);
+        AS t(new_tids tid[], new_rels oid[], tids tid[], rels oid[], target_tids tid[], target_rels oid[],
+            extremes bigint[]);
     inserted := coalesce(cardinality(c.new_tids), 0);
     updated := coalesce(cardinality(c.tids), 0);
     PERFORM pgthrottle._limit_writes(r, inserted + updated);
@@ -127,8 +135,10 @@ BEGIN
         IF r.suspects IS NULL AND NOT pgthrottle._contended((r.pacing).model) THEN
             p.update_rows := p.update_direct;
         END IF;
-        updated := pgthrottle._write_all(p.update_rows, p.lock_rows, path, c.tids, c.rels, c.target_tids, c.target_rels);
-        inserted := CASE WHEN inserted > 0 AND p.skips_inserts THEN pgthrottle._execute(p.insert_rows, path, c.new_tids, c.new_rels)
+        updated := pgthrottle._write_all(p.update_rows, p.lock_rows, path, c.tids, c.rels, c.target_tids,
+            c.target_rels);
+        inserted := CASE WHEN inserted > 0 AND p.skips_inserts
+            THEN pgthrottle._execute(p.insert_rows, path, c.new_tids, c.new_rels)
             ELSE pgthrottle._write_all(p.insert_rows, NULL, path, c.new_tids, c.new_rels) END;
         PERFORM pgthrottle._check_deferred(path);
         r := pgthrottle._pass_sequences(r, c.extremes);
@@ -188,17 +198,20 @@ DECLARE
     why text := concat_ws(': ', f.message, CASE WHEN f.code NOT IN ('23502', '23514') THEN nullif(f.detail, '') END);
     example text := coalesce('Line ' || (row_data ->> 'pgthrottle_line'), 'Row ' || left(row_data::text, 500));
     message text := format('%s has more bad rows than max_rejects = %s: %s', (r.definition).source, allowed, why);
-    hint text := 'Repair the row and call again, or raise max_rejects. Bad rows are in pgthrottle.rejects; dry_run => true lists them all.';
+    hint text := 'Repair the row and call again, or raise max_rejects. '
+        'Bad rows are in pgthrottle.rejects; dry_run => true lists them all.';
 BEGIN
     PERFORM pgthrottle._expect(num_nonnulls(row_data), 1);
-    INSERT INTO pgthrottle._my_reject (job_id, run, data, sqlstate, message) VALUES ((r.run).job_id, (r.run).run, row_data, f.code, why);
+    INSERT INTO pgthrottle._my_reject (job_id, run, data, sqlstate, message)
+    VALUES ((r.run).job_id, (r.run).run, row_data, f.code, why);
     r := pgthrottle._count(r, 1, rejected => 1);
     IF r.dry THEN
         IF (r.run).rejected <= 1000 THEN
             RAISE WARNING USING MESSAGE = format('bad row: %s. %s', why, example);
         END IF;
         IF (r.run).rejected = allowed + 1 THEN
-            r := pgthrottle._object(r, 'TH201', format('%s has more bad rows than max_rejects = %s', (r.definition).source, allowed),
+            r := pgthrottle._object(r, 'TH201',
+                format('%s has more bad rows than max_rejects = %s', (r.definition).source, allowed),
                 'Repair them, or raise max_rejects. They are in pgthrottle.dry_run_rejects.');
         END IF;
     ELSIF (r.run).rejected > allowed THEN

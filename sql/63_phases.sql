@@ -3,7 +3,8 @@
 CREATE OR REPLACE FUNCTION pgthrottle._phase_walk(r pgthrottle._runner)
 RETURNS pgthrottle._walk LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN (r.progress).at.phase = 'listing' THEN pgthrottle._walk_by_ctid((r.definition).target::regclass) ELSE (r.plan).walk END;
+    RETURN CASE WHEN (r.progress).at.phase = 'listing' THEN pgthrottle._walk_by_ctid((r.definition).target::regclass)
+        ELSE (r.plan).walk END;
 END $$;
 
 -- Fixes where the walk ends, once its rows exist.
@@ -18,15 +19,18 @@ BEGIN
     r.progress.activity := pgthrottle._activity(walked::regclass);
     r.run.rows_expected := pgthrottle._estimate_rows(walked, path);
     r.progress.buckets := 1 + ((r.run).rows_expected
-        + CASE WHEN (r.definition).missing = 'delete' THEN pgthrottle._estimate_rows((r.definition).target, path) ELSE 0 END) / 8000;
+        + CASE WHEN (r.definition).missing = 'delete' THEN pgthrottle._estimate_rows((r.definition).target, path)
+            ELSE 0 END) / 8000;
     RETURN r;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._wants_analyze(r pgthrottle._runner)
 RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT NOT r.dry AND (r.run).inserted + (r.run).updated + (r.run).deleted > 500 + 0.1 * greatest(reltuples, 0)
-        AND (pg_has_role(relowner, 'USAGE') OR (SELECT pg_has_role(datdba, 'USAGE') FROM pg_database WHERE datname = current_database())
-            OR CASE WHEN current_setting('server_version_num')::int >= 170000 THEN has_table_privilege(oid, 'MAINTAIN') ELSE false END)
+        AND (pg_has_role(relowner, 'USAGE')
+            OR (SELECT pg_has_role(datdba, 'USAGE') FROM pg_database WHERE datname = current_database())
+            OR CASE WHEN current_setting('server_version_num')::int >= 170000 THEN has_table_privilege(oid, 'MAINTAIN')
+                ELSE false END)
     FROM pg_class WHERE oid = (r.definition).target::regclass
 $$;
 
@@ -52,9 +56,11 @@ BEGIN
         WHEN phase = 'sorting' THEN ARRAY[p.buckets::text]
         WHEN phase = 'deleting' THEN CASE WHEN p.missing > 0 THEN ARRAY[p.missing::text] END
         WHEN phase IN ('retrying', 'retrying deletes') THEN
-            (SELECT ARRAY[seq::text] FROM pgthrottle._my_queue WHERE job_id = (r.run).job_id AND list = 'postponed' ORDER BY seq DESC LIMIT 1)
+            (SELECT ARRAY[seq::text] FROM pgthrottle._my_queue WHERE job_id = (r.run).job_id AND list = 'postponed'
+                ORDER BY seq DESC LIMIT 1)
         WHEN phase = 'checking' AND (r.plan).copy IS NOT NULL THEN CASE WHEN p.resumed THEN one END
-        WHEN phase = 'checking' THEN CASE WHEN p.resumed OR (r.definition).missing = 'delete' THEN pgthrottle._bound((r.plan).walk, path) END
+        WHEN phase = 'checking' THEN CASE WHEN p.resumed OR (r.definition).missing = 'delete'
+            THEN pgthrottle._bound((r.plan).walk, path) END
         WHEN phase = 'analyzing' THEN CASE WHEN pgthrottle._wants_analyze(r) THEN one END
     END;
     r.pacing.model.size := pgthrottle._first_size(phase);
@@ -71,7 +77,8 @@ BEGIN
     PERFORM pgthrottle._clear_work((r.run).job_id, false);
     INSERT INTO pgthrottle._my_hashes (job_id, bucket) VALUES ((r.run).job_id, -1);
     r.progress := jsonb_populate_record(NULL::pgthrottle._progress, jsonb_build_object('pass', pass, 'resumed', false,
-        'signature', (r.plan).signature, 'first_xid', CASE WHEN (r.definition).kind = 'upsert' THEN pg_current_xact_id()::xid::text END,
+        'signature', (r.plan).signature, 'first_xid', CASE WHEN (r.definition).kind = 'upsert'
+            THEN pg_current_xact_id()::xid::text END,
         'scanned', zero, 'walked', zero, 'target_rows', 0, 'missing', 0, 'repeats', 0, 'conflicts', 0, 'postponed', 0));
     RETURN pgthrottle._enter(pgthrottle._survey(r), (r.plan).phases[1]);
 END $$;
@@ -98,7 +105,8 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
         WHEN (r.plan).copy IS NOT NULL THEN p.resumed AND p.checked <> p.copied
         WHEN p.storage <> pgthrottle._storage((r.plan).walk.relation::regclass) THEN true
         WHEN p.resumed OR (r.definition).missing = 'delete' THEN
-            ('scanning' = ANY ((r.plan).phases) AND p.checked <> p.scanned) OR ((p.return_to).phase IS NULL AND p.checked <> p.walked)
+            ('scanning' = ANY ((r.plan).phases) AND p.checked <> p.scanned)
+                OR ((p.return_to).phase IS NULL AND p.checked <> p.walked)
         ELSE (r.plan).walk.columns IS NULL AND (p.walked).settled < (p.scanned).settled END
     FROM (SELECT (r.progress).*) p
 $$;
@@ -114,11 +122,15 @@ BEGIN
         IF p.pass < 3 AND NOT r.dry THEN
             RETURN pgthrottle._start_again(r, d.source || ' has changed', p.pass + 1);
         ELSIF d.missing = 'delete' AND (r.plan).walk.columns IS NULL THEN
-            r := pgthrottle._object(r, 'TH202', format('%s keeps changing, so the rows missing from it are not known', d.source),
-                'Call again when it is at rest, or give it a unique index on the key.', 'The other rows were upserted.');
+            r := pgthrottle._object(r, 'TH202',
+                format('%s keeps changing, so the rows missing from it are not known', d.source),
+                'Call again when it is at rest, or give it a unique index on the key.',
+                    'The other rows were upserted.');
         END IF;
-        RAISE WARNING USING MESSAGE = format('%s keeps changing; its latest changes may not be in %s', d.source, d.target);
+        RAISE WARNING USING MESSAGE = format('%s keeps changing; its latest changes may not be in %s', d.source,
+            d.target);
     END IF;
+    r.progress.rechecks := 0;
     IF (p.return_to).phase IS NULL THEN
         RETURN pgthrottle._enter(r, (r.plan).phases[array_position((r.plan).phases, 'checking') + 1]);
     END IF;
@@ -169,7 +181,8 @@ LANGUAGE sql SET enable_seqscan = off AS $$
         SELECT q.seq FROM pgthrottle._my_queue q WHERE job_id = (r.run).job_id AND list = 'postponed'
             AND q.seq <= coalesce((r.progress).at.after[1]::bigint - 1, (r.progress).at.bound[1]::bigint)
         ORDER BY q.seq DESC LIMIT 1)
-    DELETE FROM pgthrottle._my_queue q WHERE job_id = (r.run).job_id AND list = 'postponed' AND q.seq = (SELECT seq FROM next)
+    DELETE FROM pgthrottle._my_queue q WHERE job_id = (r.run).job_id AND list = 'postponed'
+        AND q.seq = (SELECT seq FROM next)
     RETURNING q.seq, ROW(entry[1]::text[], entry[2]::text[], 1, false, ROW(0, 0, 0))::pgthrottle._span
 $$;
 
@@ -178,10 +191,12 @@ RETURNS pgthrottle._span LANGUAGE plpgsql AS $$
 DECLARE
     at pgthrottle._cursor := (r.progress).at;
 BEGIN
-    IF at.phase IN ('copying', 'sorting', 'deleting', 'analyzing') OR (at.phase = 'checking' AND (r.plan).copy IS NOT NULL) THEN
+    IF at.phase IN ('copying', 'sorting', 'deleting', 'analyzing')
+        OR (at.phase = 'checking' AND (r.plan).copy IS NOT NULL) THEN
         RETURN pgthrottle._span_of_numbers(at, size);
     END IF;
-    RETURN pgthrottle._span_of_rows(pgthrottle._phase_walk(r), at, size, r.settings ->> 'search_path', (r.progress).first_xid);
+    RETURN pgthrottle._span_of_rows(pgthrottle._phase_walk(r), at, size, r.settings ->> 'search_path',
+        (r.progress).first_xid);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._act(r pgthrottle._runner, s pgthrottle._span)
@@ -189,7 +204,8 @@ RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 BEGIN
     CASE (r.progress).at.phase
     WHEN 'writing', 'retrying', 'sweeping' THEN
-        r := CASE WHEN (r.definition).kind = 'upsert' THEN pgthrottle._upsert_chunk(r, s) ELSE pgthrottle._change_chunk(r, s) END;
+        r := CASE WHEN (r.definition).kind = 'upsert' THEN pgthrottle._upsert_chunk(r, s)
+            ELSE pgthrottle._change_chunk(r, s) END;
     WHEN 'deleting', 'retrying deletes' THEN
         r := pgthrottle._delete_missing(r, s);
     WHEN 'copying' THEN

@@ -1,7 +1,7 @@
 -- The first step of a CALL: planning, and deciding whether the checkpoint still holds.
 
 CREATE OR REPLACE FUNCTION pgthrottle._plan_job(r pgthrottle._runner)
-RETURNS pgthrottle._plan LANGUAGE sql AS $$
+RETURNS pgthrottle._plan LANGUAGE sql SET plan_cache_mode = force_generic_plan AS $$
     SELECT CASE WHEN (r.definition).kind = 'upsert' THEN pgthrottle._plan_upsert(r) ELSE pgthrottle._plan_change(r) END
 $$;
 
@@ -11,7 +11,8 @@ DECLARE
     p pgthrottle._progress := r.progress;
 BEGIN
     IF p.signature <> (r.plan).signature AND (r.definition).kind = 'update' THEN
-        PERFORM pgthrottle._raise('TH009', format('%s no longer has the key that job %s was walking', (r.definition).target, r.job),
+        PERFORM pgthrottle._raise('TH009',
+            format('%s no longer has the key that job %s was walking', (r.definition).target, r.job),
             'Restore that key, or pass restart => true and repeat => true.');
     ELSIF p.signature <> (r.plan).signature
         OR ((r.plan).walk.columns IS NULL AND p.storage <> pgthrottle._storage((r.definition).target::regclass)) THEN
@@ -39,7 +40,7 @@ BEGIN
         PERFORM pgthrottle._raise('TH003', format('%s is unlogged, and a crash has emptied it', (r.definition).source),
             'Fill it again and repeat the call.');
     ELSIF p.signature <> (r.plan).signature THEN
-        RETURN pgthrottle._start_again(r, 'its columns or options have changed');
+        RETURN pgthrottle._start_again(r, 'its target, columns or options have changed');
     ELSIF p.storage <> pgthrottle._storage(walked) THEN
         RETURN pgthrottle._start_again(r, (r.definition).source || ' has been replaced or rewritten');
     ELSIF crashed AND ((r.plan).copy IS NOT NULL OR phase IN ('listing', 'scanning', 'sorting')) THEN
@@ -48,10 +49,13 @@ BEGIN
         INSERT INTO pgthrottle._my_hashes (job_id, bucket) VALUES ((r.run).job_id, -1);
     END IF;
     r.progress.resumed := true;
-    IF phase = 'checking' AND doubtful AND p.pass < 3 THEN
+    -- Only twice, or a check that is longer than a CALL would never end on a source in constant use.
+    IF phase = 'checking' AND doubtful AND coalesce(p.rechecks, 0) < 2 THEN
+        r.progress.rechecks := coalesce(p.rechecks, 0) + 1;
         r := pgthrottle._enter(r, 'checking');
     ELSIF phase IN ('deleting', 'retrying deletes', 'analyzing', 'done')
-        OR (phase = 'writing' AND doubtful AND p.pass = 1 AND 'scanning' = ANY ((r.plan).phases) AND (r.plan).copy IS NULL) THEN
+        OR (phase = 'writing' AND doubtful AND p.pass = 1 AND 'scanning' = ANY ((r.plan).phases)
+            AND (r.plan).copy IS NULL) THEN
         -- Before it deletes, or writes on by stale findings, the run looks at the source.
         r.progress.return_to := p.at;
         r := pgthrottle._enter(r, 'checking');

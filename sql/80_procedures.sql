@@ -6,6 +6,8 @@ RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_tem
 DECLARE
     saved record;
     r pgthrottle._runner;
+    detail text;
+    hint text;
 BEGIN
     -- A NULL that was meant as "yes" must not write.
     PERFORM pgthrottle._require(dry IS NOT NULL, 'dry_run', dry, 'as true or false');
@@ -14,26 +16,32 @@ BEGIN
     SELECT * INTO saved FROM pgthrottle._save_job(coalesce(job, d.kind || ':' || d.target), dry, d, o, settings,
         restart IS TRUE, schedule IS NOT NULL);
     IF schedule IS NULL THEN
-        RETURN pgthrottle._launch(saved.job_id, saved.resume, o.max_runtime);
+        r := pgthrottle._launch(saved.job_id, saved.resume, o.max_runtime);
+        -- The user may have edited the source on purpose, so earlier passes do not count against this call.
+        r.progress.pass := 1;
+        RETURN r;
     END IF;
     PERFORM pgthrottle._schedule(saved.job_id, schedule, saved.resume);
     r.ended := true;
     RETURN r;
+EXCEPTION WHEN SQLSTATE 'TH000' THEN
+    GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
+    RETURN pgthrottle._refused(SQLSTATE, SQLERRM, detail, hint);
 END $$;
 
-CREATE OR REPLACE PROCEDURE pgthrottle._call(job text, dry boolean, restart boolean, schedule text,
-    d pgthrottle._definition, o pgthrottle._options)
+CREATE OR REPLACE PROCEDURE pgthrottle._call(INOUT f pgthrottle._failure,
+    job text, dry boolean, restart boolean, schedule text, d pgthrottle._definition, o pgthrottle._options)
 LANGUAGE plpgsql AS $$
 DECLARE
     settings pg_catalog.jsonb := pgthrottle._settings();
     r pgthrottle._runner;
 BEGIN
-    CALL pgthrottle._require_commit();
-    COMMIT;
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    r := pgthrottle._accept(job, dry, restart, schedule, d, o, settings);
-    CALL pgthrottle._work(r);
-    PERFORM pgthrottle._raise_failure(r.failure);
+    CALL pgthrottle._begin(r);
+    IF r.ended IS NULL THEN
+        r := pgthrottle._accept(job, dry, restart, schedule, d, o, settings);
+        CALL pgthrottle._work(r);
+    END IF;
+    f := r.failure;
 END $$;
 
 CREATE OR REPLACE PROCEDURE pgthrottle.throttled_upsert(
@@ -48,11 +56,16 @@ CREATE OR REPLACE PROCEDURE pgthrottle.throttled_upsert(
     max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
     max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
 LANGUAGE plpgsql AS $$
+DECLARE
+    f pgthrottle._failure;
 BEGIN
-    CALL pgthrottle._call(job, dry_run, restart, schedule,
+    CALL pgthrottle._call(f, job, dry_run, restart, schedule,
         ROW('upsert', target, source, key, columns, on_conflict, duplicates, order_by, missing, NULL, NULL, NULL),
         ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
             max_rows_per_second, max_wal_per_second, max_runtime, max_rejects, max_missing, cascade, NULL));
+    IF f.code IS NOT NULL THEN
+        RAISE USING ERRCODE = f.code, MESSAGE = f.message, DETAIL = f.detail, HINT = f.hint;
+    END IF;
 END $$;
 
 COMMENT ON PROCEDURE pgthrottle.throttled_upsert IS
@@ -68,11 +81,16 @@ CREATE OR REPLACE PROCEDURE pgthrottle.throttled_update(
     max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
     max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
 LANGUAGE plpgsql AS $$
+DECLARE
+    f pgthrottle._failure;
 BEGIN
-    CALL pgthrottle._call(job, dry_run, restart, schedule,
+    CALL pgthrottle._call(f, job, dry_run, restart, schedule,
         ROW('update', target, NULL, NULL, NULL, NULL, NULL, NULL, NULL, assign, filter, NULL),
         ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
             max_rows_per_second, max_wal_per_second, max_runtime, NULL, NULL, cascade, repeat));
+    IF f.code IS NOT NULL THEN
+        RAISE USING ERRCODE = f.code, MESSAGE = f.message, DETAIL = f.detail, HINT = f.hint;
+    END IF;
 END $$;
 
 COMMENT ON PROCEDURE pgthrottle.throttled_update IS
@@ -88,11 +106,16 @@ CREATE OR REPLACE PROCEDURE pgthrottle.throttled_delete(
     max_lag interval DEFAULT '10 s', ignore_standbys text[] DEFAULT NULL,
     max_rows_per_second float8 DEFAULT NULL, max_wal_per_second text DEFAULT NULL)
 LANGUAGE plpgsql AS $$
+DECLARE
+    f pgthrottle._failure;
 BEGIN
-    CALL pgthrottle._call(job, dry_run, restart, schedule,
+    CALL pgthrottle._call(f, job, dry_run, restart, schedule,
         ROW('delete', target, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, filter, archive_to),
         ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
             max_rows_per_second, max_wal_per_second, max_runtime, NULL, NULL, cascade, NULL));
+    IF f.code IS NOT NULL THEN
+        RAISE USING ERRCODE = f.code, MESSAGE = f.message, DETAIL = f.detail, HINT = f.hint;
+    END IF;
 END $$;
 
 COMMENT ON PROCEDURE pgthrottle.throttled_delete IS
@@ -102,23 +125,33 @@ CREATE OR REPLACE FUNCTION pgthrottle._accept_saved(job text, max_runtime interv
 RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     o pgthrottle._options;
+    detail text;
+    hint text;
 BEGIN
     o.max_runtime := max_runtime;
     PERFORM pgthrottle._check_options(o);
-    RETURN pgthrottle._launch_saved(pgthrottle._own_job(job), max_runtime, resume_only IS TRUE, keep_options => resume_only IS TRUE);
+    RETURN pgthrottle._launch_saved(pgthrottle._own_job(job), max_runtime, resume_only IS TRUE);
+EXCEPTION WHEN SQLSTATE 'TH000' THEN
+    GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
+    RETURN pgthrottle._refused(SQLSTATE, SQLERRM, detail, hint);
 END $$;
 
-CREATE OR REPLACE PROCEDURE pgthrottle.run(job text, max_runtime interval DEFAULT NULL, resume_only boolean DEFAULT false)
+CREATE OR REPLACE PROCEDURE pgthrottle.run(job text, max_runtime interval DEFAULT NULL,
+    resume_only boolean DEFAULT false)
 LANGUAGE plpgsql AS $$
 DECLARE
     r pgthrottle._runner;
+    f pgthrottle._failure;
 BEGIN
-    CALL pgthrottle._require_commit();
-    COMMIT;
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    r := pgthrottle._accept_saved(job, max_runtime, resume_only);
-    CALL pgthrottle._work(r);
-    PERFORM pgthrottle._raise_failure(r.failure);
+    CALL pgthrottle._begin(r);
+    IF r.ended IS NULL THEN
+        r := pgthrottle._accept_saved(job, max_runtime, resume_only);
+        CALL pgthrottle._work(r);
+    END IF;
+    f := r.failure;
+    IF f.code IS NOT NULL THEN
+        RAISE USING ERRCODE = f.code, MESSAGE = f.message, DETAIL = f.detail, HINT = f.hint;
+    END IF;
 END $$;
 
 COMMENT ON PROCEDURE pgthrottle.run IS 'Runs a saved job: goes on with its unfinished run, or starts a new one.';
