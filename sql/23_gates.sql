@@ -8,6 +8,19 @@ BEGIN
     RETURN r;
 END $$;
 
+CREATE OR REPLACE FUNCTION pgthrottle._caps(o pgthrottle._options)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(o.max_rows_per_second::text, '') || '/' || coalesce(o.max_wal_per_second, '')
+$$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._cap_wait(o pgthrottle._options, by_rows boolean, until timestamptz)
+RETURNS pgthrottle._wait LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN by_rows THEN 'rows' ELSE 'wal' END,
+        CASE WHEN by_rows THEN format('max_rows_per_second is %s', o.max_rows_per_second)
+            ELSE format('max_wal_per_second is %s', o.max_wal_per_second) END,
+        until
+$$;
+
 -- Each chunk pushes back the time at which the next may start. Up to 100 ms of lateness is made up
 -- for, so that overhead does not drag the rate below the cap.
 CREATE OR REPLACE FUNCTION pgthrottle._apply_caps(r pgthrottle._runner, work_ms float8)
@@ -21,14 +34,27 @@ BEGIN
     IF rows_ms IS NULL AND wal_ms IS NULL THEN
         RETURN r;
     END IF;
-    r.pacing.free_at := greatest(coalesce((r.pacing).free_at, began), began - interval '100 ms') + greatest(rows_ms, wal_ms) * interval '1 ms';
+    r.run.caps := pgthrottle._caps(o);
+    r.pacing.free_at := greatest(coalesce((r.pacing).free_at, began), began - interval '100 ms')
+        + greatest(rows_ms, wal_ms) * interval '1 ms';
     IF wal_ms > 100 AND r.chunk_span > 0 THEN
         r.pacing.model.size := greatest(1, least((r.pacing).model.size, r.chunk_span * 100 / wal_ms));
     END IF;
     IF (r.pacing).free_at > greatest((r.wait).until, clock_timestamp()) THEN
-        r.wait := CASE WHEN rows_ms >= coalesce(wal_ms, 0)
-            THEN ROW('rows', format('max_rows_per_second is %s', o.max_rows_per_second), (r.pacing).free_at)::pgthrottle._wait
-            ELSE ROW('wal', format('max_wal_per_second is %s', o.max_wal_per_second), (r.pacing).free_at)::pgthrottle._wait END;
+        r.wait := pgthrottle._cap_wait(o, rows_ms >= coalesce(wal_ms, 0), (r.pacing).free_at);
+    END IF;
+    RETURN r;
+END $$;
+
+-- What is owed to the caps outlasts a pause, a tune() and the end of a CALL, unless they change.
+CREATE OR REPLACE FUNCTION pgthrottle._recall_caps(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    r.wait := NULL;
+    IF (r.run).caps IS DISTINCT FROM pgthrottle._caps(r.options) THEN
+        r.pacing.free_at := NULL;
+    ELSIF (r.pacing).free_at > clock_timestamp() THEN
+        r.wait := pgthrottle._cap_wait(r.options, (r.options).max_rows_per_second IS NOT NULL, (r.pacing).free_at);
     END IF;
     RETURN r;
 END $$;
@@ -54,28 +80,43 @@ BEGIN
 END $$;
 
 -- Physical standbys only: a backup's stream replays nothing, and a logical one has a database.
+CREATE OR REPLACE FUNCTION pgthrottle._worst_standby(p pgthrottle._pacing, ignored text[],
+    OUT name text, OUT pid int, OUT hidden boolean, OUT replayed pg_lsn, OUT lag interval)
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    SELECT a.application_name, w.pid, bool_or(w.state IS NULL) OVER (), min(w.replay_lsn) OVER (),
+        greatest(
+            clock_timestamp()
+                - (SELECT min(at) FROM unnest(p.mark_times, p.mark_lsns) m(at, lsn) WHERE lsn > w.replay_lsn),
+            CASE WHEN w.replay_lsn < coalesce(p.mark_lsns[1], pg_current_wal_flush_lsn()) THEN w.replay_lag END)
+    INTO name, pid, hidden, replayed, lag
+    FROM pg_stat_get_wal_senders() w, pg_stat_get_activity(w.pid) a
+    WHERE a.datid IS NULL AND (w.state IS NULL OR (w.state <> 'backup' AND w.replay_lsn IS NOT NULL))
+      AND (a.application_name = ANY (ignored || '{pg_basebackup,pg_receivewal}'::text[])) IS NOT TRUE
+    ORDER BY 5 DESC NULLS LAST LIMIT 1;
+END $$;
+
 CREATE OR REPLACE FUNCTION pgthrottle._check_lag(r pgthrottle._runner)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     max_lag interval := coalesce((r.options).max_lag, '10 s');
-    p pgthrottle._pacing := r.pacing;
-    now timestamptz := clock_timestamp();
+    p pgthrottle._pacing;
     worst record;
 BEGIN
-    IF now < p.lag_at + least(max_lag / 10, '100 ms') AND (r.wait).cause IS DISTINCT FROM 'lag' THEN
+    IF clock_timestamp() < (r.pacing).lag_at + least(max_lag / 10, '100 ms') THEN
         RETURN r;
     END IF;
-    PERFORM pg_stat_clear_snapshot();
-    SELECT a.application_name AS name, w.pid, bool_or(w.state IS NULL) OVER () AS hidden, min(w.replay_lsn) OVER () AS replayed,
-        greatest(now - (SELECT min(at) FROM unnest(p.mark_times, p.mark_lsns) m(at, lsn) WHERE lsn > w.replay_lsn),
-            CASE WHEN w.replay_lsn < coalesce(p.mark_lsns[1], pg_current_wal_flush_lsn()) THEN w.replay_lag END) AS lag
-    INTO worst
-    FROM pg_stat_get_wal_senders() w, pg_stat_get_activity(w.pid) a
-    WHERE a.datid IS NULL AND (w.state IS NULL OR (w.state <> 'backup' AND w.replay_lsn IS NOT NULL))
-      AND a.application_name <> ALL (coalesce((r.options).ignore_standbys, '{}') || '{pg_basebackup,pg_receivewal}')
-    ORDER BY lag DESC NULLS LAST LIMIT 1;
+    p := r.pacing;
+    -- Marks ahead of the WAL were made on another server, before a restore or a failover.
+    IF p.mark_lsns[cardinality(p.mark_lsns)] > pg_current_wal_flush_lsn() THEN
+        p.mark_lsns := NULL;
+        p.mark_times := NULL;
+    END IF;
+    worst := pgthrottle._worst_standby(p, (r.options).ignore_standbys);
     IF worst.hidden AND p.lag_warned IS NOT TRUE THEN
-        RAISE WARNING USING MESSAGE = format('%s: role %I cannot read standby lag, so max_lag is not enforced', r.job, current_user),
+        RAISE WARNING USING
+            MESSAGE = format('%s: role %I cannot read standby lag, so max_lag is not enforced', r.job, current_user),
             HINT = format('Have an administrator run: GRANT pg_monitor TO %I;', current_user);
         p.lag_warned := true;
     END IF;
@@ -85,11 +126,13 @@ BEGIN
     ELSE
         p := pgthrottle._mark_wal(p, max_lag, worst.replayed);
     END IF;
-    p.lag_at := now;
+    -- Only a good result is trusted for a while.
+    p.lag_at := CASE WHEN (worst.lag > max_lag) IS NOT TRUE THEN clock_timestamp() END;
     r.pacing := p;
-    IF worst.lag > max_lag THEN
+    IF p.lag_at IS NULL THEN
         r.wait := ROW('lag', format('standby %s (pid %s) is %s s behind; max_lag is %s s', worst.name, worst.pid,
-            round(pgthrottle._ms(worst.lag)::numeric / 1000, 1), pgthrottle._ms(max_lag) / 1000), clock_timestamp() + interval '100 ms');
+                round(pgthrottle._ms(worst.lag)::numeric / 1000, 1), pgthrottle._ms(max_lag) / 1000),
+            clock_timestamp() + interval '100 ms');
     END IF;
     RETURN r;
 END $$;

@@ -8,13 +8,13 @@ BEGIN
     PERFORM pg_advisory_xact_lock(7628404, job_id), pg_advisory_xact_lock_shared(7628405, 0);
 END $$;
 
--- Another session that holds a job's lock, or is waiting to take it back.
-CREATE OR REPLACE FUNCTION pgthrottle._holder(job_id int)
-RETURNS int LANGUAGE sql AS $$
-    SELECT pid FROM pg_locks
-    WHERE locktype = 'advisory' AND classid = 7628404 AND objid = job_id::oid AND objsubid = 2 AND pid <> pg_backend_pid()
-      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-    ORDER BY granted DESC LIMIT 1
+-- The sessions that hold a job's lock, then those that wait for it.
+CREATE OR REPLACE FUNCTION pgthrottle._lockers(job_id int)
+RETURNS int[] LANGUAGE sql AS $$
+    SELECT ARRAY(SELECT pid FROM pg_locks
+        WHERE locktype = 'advisory' AND classid = 7628404 AND objid = job_id::oid AND objsubid = 2
+          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        ORDER BY granted DESC)
 $$;
 
 -- A cancel or a crash can leave 'running' in the row, so the lock decides. It lapses for a moment
@@ -23,11 +23,13 @@ CREATE OR REPLACE FUNCTION pgthrottle._is_running(job_id int, pid int)
 RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pg_stat_clear_snapshot();
-    IF pid = pg_backend_pid() OR NOT EXISTS (SELECT FROM pg_stat_get_activity(pid) WHERE _is_running.pid IS NOT NULL) THEN
+    IF pid = pg_backend_pid() THEN
+        RETURN pid = ANY (pgthrottle._lockers(job_id));
+    ELSIF NOT EXISTS (SELECT FROM pg_stat_get_activity(pid) WHERE _is_running.pid IS NOT NULL) THEN
         RETURN false;
     END IF;
     FOR i IN 1..30 LOOP
-        IF pgthrottle._holder(job_id) IS NOT NULL THEN
+        IF pid = ANY (pgthrottle._lockers(job_id)) THEN
             RETURN true;
         END IF;
         PERFORM pg_sleep(0.005);
@@ -46,15 +48,16 @@ RETURNS tid LANGUAGE sql SET enable_indexscan = on AS $$
     SELECT version FROM pgthrottle._my_run WHERE job_id = job AND run = number
 $$;
 
--- Tells one update from another, for `repeat`.
-CREATE OR REPLACE FUNCTION pgthrottle._work_hash(d pgthrottle._definition)
+CREATE OR REPLACE FUNCTION pgthrottle._update_hash(d pgthrottle._definition)
 RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT pgthrottle._digest(jsonb_build_array(d.kind, d.target, trim(d.assign), trim(d.filter))::text)
+    SELECT pgthrottle._digest(jsonb_build_array(d.target, trim(d.assign), trim(coalesce(d.filter, 'true')))::text)
+    WHERE d.kind = 'update'
 $$;
 
 -- Writes the checkpoint, in the chunk's own transaction. Fails if another CALL has taken over.
 CREATE OR REPLACE FUNCTION pgthrottle._save(r pgthrottle._runner)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET enable_seqscan = off SET enable_indexscan = off SET enable_bitmapscan = off AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_indexscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     n pgthrottle._run := r.run;
     checkpoint jsonb := pgthrottle._stored(r.progress);
@@ -62,12 +65,14 @@ DECLARE
     place tid := r.version;
 BEGIN
     FOR attempt IN 1..2 LOOP
-        UPDATE pgthrottle._my_run SET state = n.state, phase = coalesce((r.progress).at.phase, n.phase), reason = n.reason,
+        UPDATE pgthrottle._my_run
+        SET state = n.state, phase = coalesce((r.progress).at.phase, n.phase), reason = n.reason,
             last_commit_at = n.last_commit_at, finished_at = n.finished_at, rows_expected = n.rows_expected,
             rows_read = n.rows_read, inserted = n.inserted, updated = n.updated, unchanged = n.unchanged,
             duplicates = n.duplicates, rejected = n.rejected, deleted = n.deleted, chunks = n.chunks,
             slept_ms = n.slept_ms, rows_per_second = n.rows_per_second, ema_ms = n.ema_ms, target_ms = n.target_ms,
-            chunk_size = n.chunk_size, error = n.error, error_code = n.error_code, progress = checkpoint, pacing = learnt
+            chunk_size = n.chunk_size, caps = n.caps, error = n.error, error_code = n.error_code,
+            progress = checkpoint, pacing = learnt
         WHERE version = place AND token = n.token AND run = n.run
         RETURNING version INTO place;
         IF FOUND THEN
@@ -78,7 +83,7 @@ BEGIN
         place := pgthrottle._locate_run(n.job_id, n.run);
     END LOOP;
     RAISE USING ERRCODE = 'TH101', MESSAGE = format('job %s has been taken over by another call', r.job),
-        HINT = 'Follow it in pgthrottle.status.';
+        DETAIL = 'Committed chunks stay.', HINT = 'Follow it in pgthrottle.status.';
 END $$;
 
 -- What a run keeps only while it can be resumed.
@@ -98,8 +103,8 @@ BEGIN
     END IF;
 END $$;
 
--- Starts a new run. A job keeps its last 50 runs with their rejects, its last success, and the
--- chunks of its last 5 runs.
+-- Starts a new run. A job keeps its last 50 runs with their rejects, its last success, the last
+-- run of each update that it has made, and the chunks of its last 5 runs.
 CREATE OR REPLACE FUNCTION pgthrottle._new_run(r pgthrottle._runner)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
@@ -110,9 +115,11 @@ BEGIN
     DELETE FROM pgthrottle._my_chunk WHERE job_id = job AND run <= number - least(kept, 5);
     DELETE FROM pgthrottle._my_reject WHERE job_id = job AND run <= number - kept;
     DELETE FROM pgthrottle._my_run WHERE job_id = job AND run <= number - kept
-        AND run IS DISTINCT FROM (SELECT max(run) FROM pgthrottle._my_run WHERE job_id = job AND state = 'done' AND NOT r.dry);
-    INSERT INTO pgthrottle._my_run (job_id, run, definition_hash, pid, token)
-    VALUES (job, number, pgthrottle._work_hash(r.definition), pg_backend_pid(), gen_random_uuid());
+        AND run NOT IN (SELECT max(run) FROM pgthrottle._my_run
+            WHERE job_id = job AND NOT r.dry AND (state = 'done' OR (update_hash IS NOT NULL AND updated > 0))
+            GROUP BY update_hash, state);
+    INSERT INTO pgthrottle._my_run (job_id, run, update_hash, pid, token)
+    VALUES (job, number, pgthrottle._update_hash(r.definition), pg_backend_pid(), gen_random_uuid());
     r.run := pgthrottle._latest_run(job);
     r.progress := NULL;
     r.rate_at := clock_timestamp();
@@ -129,6 +136,7 @@ DECLARE
     previous bigint := 2 ^ ceil(log(2, greatest((old - 250) / 2000.0, 1)));
 BEGIN
     DELETE FROM pgthrottle._my_chunk
-    WHERE job_id = n.job_id AND run = n.run AND chunk BETWEEN CASE WHEN stride = previous THEN old - 250 ELSE 0 END AND old
+    WHERE job_id = n.job_id AND run = n.run
+        AND chunk BETWEEN CASE WHEN stride = previous THEN old - 250 ELSE 0 END AND old
       AND chunk % stride <> 0;
 END $$;

@@ -4,7 +4,8 @@
 CREATE OR REPLACE FUNCTION pgthrottle._notify(r pgthrottle._runner, kind text, message text)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
-    status jsonb := (SELECT pgthrottle._stored(o) - '{id,dry}'::text[] FROM pgthrottle._overview o WHERE id = (r.run).job_id);
+    status jsonb := (SELECT pgthrottle._stored(o) - '{id,dry}'::text[] FROM pgthrottle._overview o
+        WHERE id = (r.run).job_id);
 BEGIN
     RAISE NOTICE USING MESSAGE = format('%s%s: %s', r.job, CASE WHEN r.dry THEN ' (dry run)' END, message),
         CONSTRAINT = kind, DATATYPE = coalesce(status, '{}');
@@ -41,12 +42,15 @@ DECLARE
     stale record;
 BEGIN
     FOR stale IN SELECT * FROM jsonb_each_text((r.progress).stale_sequences) LOOP
-        RAISE WARNING USING MESSAGE = format('sequence %s could not be moved past the written value %s', stale.key, stale.value),
-            HINT = format('Unless it is past that already, have its owner run: SELECT setval(%L, %s);', stale.key, stale.value);
+        RAISE WARNING USING
+            MESSAGE = format('sequence %s could not be moved past the written value %s', stale.key, stale.value),
+            HINT = format('Unless it is past that already, have its owner run: SELECT setval(%L, %s);',
+                stale.key, stale.value);
     END LOOP;
     RETURN pgthrottle._notify(r, 'summary', format('%s. %s%s',
         CASE WHEN n.state = 'done' THEN format('done in %s s, %s s of them asleep',
-                round(pgthrottle._ms(n.finished_at - n.started_at)::numeric / 1000, 1), round(n.slept_ms::numeric / 1000, 1))
+                round(pgthrottle._ms(n.finished_at - n.started_at)::numeric / 1000, 1),
+                round(n.slept_ms::numeric / 1000, 1))
             WHEN n.state = 'interrupted' THEN 'unfinished; the same call goes on from here' ELSE n.state END,
         pgthrottle._counts(r),
         CASE WHEN n.rejected > 0 THEN format('. See pgthrottle.%srejects', CASE WHEN r.dry THEN 'dry_run_' END) END));

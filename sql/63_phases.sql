@@ -59,8 +59,8 @@ BEGIN
             (SELECT ARRAY[seq::text] FROM pgthrottle._my_queue WHERE job_id = (r.run).job_id AND list = 'postponed'
                 ORDER BY seq DESC LIMIT 1)
         WHEN phase = 'checking' AND (r.plan).copy IS NOT NULL THEN CASE WHEN p.resumed THEN one END
-        WHEN phase = 'checking' THEN CASE WHEN p.resumed OR (r.definition).missing = 'delete'
-            THEN pgthrottle._bound((r.plan).walk, path) END
+        WHEN phase = 'checking' THEN
+            CASE WHEN p.resumed OR (r.definition).missing = 'delete' THEN pgthrottle._bound((r.plan).walk, path) END
         WHEN phase = 'analyzing' THEN CASE WHEN pgthrottle._wants_analyze(r) THEN one END
     END;
     r.pacing.model.size := pgthrottle._first_size(phase);
@@ -77,8 +77,8 @@ BEGIN
     PERFORM pgthrottle._clear_work((r.run).job_id, false);
     INSERT INTO pgthrottle._my_hashes (job_id, bucket) VALUES ((r.run).job_id, -1);
     r.progress := jsonb_populate_record(NULL::pgthrottle._progress, jsonb_build_object('pass', pass, 'resumed', false,
-        'signature', (r.plan).signature, 'first_xid', CASE WHEN (r.definition).kind = 'upsert'
-            THEN pg_current_xact_id()::xid::text END,
+        'signature', (r.plan).signature,
+        'first_xid', CASE WHEN (r.definition).kind = 'upsert' THEN pg_current_xact_id()::xid::text END,
         'scanned', zero, 'walked', zero, 'target_rows', 0, 'missing', 0, 'repeats', 0, 'conflicts', 0, 'postponed', 0));
     RETURN pgthrottle._enter(pgthrottle._survey(r), (r.plan).phases[1]);
 END $$;
@@ -125,7 +125,7 @@ BEGIN
             r := pgthrottle._object(r, 'TH202',
                 format('%s keeps changing, so the rows missing from it are not known', d.source),
                 'Call again when it is at rest, or give it a unique index on the key.',
-                    'The other rows were upserted.');
+                'The other rows were upserted.');
         END IF;
         RAISE WARNING USING MESSAGE = format('%s keeps changing; its latest changes may not be in %s', d.source,
             d.target);

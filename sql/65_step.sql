@@ -30,7 +30,11 @@ BEGIN
     ELSIF (r.definition).kind = 'upsert' AND NOT deleting THEN
         r := pgthrottle._reject_row(r, s, f);
     ELSE
-        PERFORM pgthrottle._raise(f.code, f.message, 'Repair the cause and call again: the job goes on from this row.', f.detail);
+        PERFORM pgthrottle._raise(f.code, f.message, 'Repair the cause and call again.',
+            concat_ws(' ', nullif(f.detail, ''), CASE WHEN NOT deleting THEN format('At row %s of %s.',
+                CASE WHEN (r.plan).walk.columns IS NULL THEN 'ctid ' || s.lo[1]
+                    ELSE format('%s=(%s)', (r.plan).key_label, array_to_string(s.lo, ', ')) END,
+                (r.definition).target) END));
     END IF;
     RETURN r;
 END $$;
@@ -43,10 +47,12 @@ DECLARE
     patience int := CASE WHEN (r.plan).hides_rows OR (r.plan).skips_inserts THEN 5 ELSE 50 END;
 BEGIN
     IF f.code = 'TH900' AND r.attempts >= 50 THEN
-        PERFORM pgthrottle._raise('42501', format('a row of %s can be read, but every write to it is ignored', (r.definition).target),
+        PERFORM pgthrottle._raise('42501',
+            format('a row of %s can be read, but every write to it is ignored', (r.definition).target),
             'Check that its row security policies and triggers let this role change the row, and call again.');
     END IF;
-    RETURN f.code = 'TH900' OR (f.code = '23505' AND coalesce(constraint_name = ANY ((r.plan).key_indexes), false) AND r.attempts < patience);
+    RETURN f.code = 'TH900' OR (f.code = '23505' AND coalesce(constraint_name = ANY ((r.plan).key_indexes), false)
+        AND r.attempts < patience);
 END $$;
 
 -- A failing chunk is halved, and its good pieces committed, until one row is left. Sizes then grow
@@ -85,22 +91,26 @@ BEGIN
     EXCEPTION
         WHEN SQLSTATE 'TH901' THEN
             r.pacing.model.size := least(r.write_limit, s.rows / 2);
-            RETURN r;
+            RETURN pgthrottle._save(r);
         WHEN data_exception OR integrity_constraint_violation OR program_limit_exceeded OR SQLSTATE 'TH900' THEN
-            IF NOT pgthrottle._phase_writes(phase) AND phase <> 'scanning' THEN
+            -- An exhausted sequence and runaway recursion are in these classes, but are no row's fault.
+            IF SQLSTATE IN ('2200H', '54001') OR (NOT pgthrottle._phase_writes(phase) AND phase <> 'scanning') THEN
                 RAISE;
             END IF;
-            GET STACKED DIAGNOSTICS f.code = RETURNED_SQLSTATE, f.message = MESSAGE_TEXT, f.detail = PG_EXCEPTION_DETAIL,
-                constraint_name = CONSTRAINT_NAME;
+            GET STACKED DIAGNOSTICS f.code = RETURNED_SQLSTATE, f.message = MESSAGE_TEXT,
+                f.detail = PG_EXCEPTION_DETAIL, constraint_name = CONSTRAINT_NAME;
             IF s.rows > 1 OR pgthrottle._lost_race(r, f, constraint_name) THEN
                 r.suspects := s.rows;
+                IF f.code = 'TH900' THEN
+                    r.pacing.model.clear_ms := 0;
+                END IF;
                 r.attempts := r.attempts + (s.rows = 1)::int;
                 r.chunk_ms := r.chunk_ms + pgthrottle._ms(clock_timestamp() - started);
                 IF phase IN ('retrying', 'retrying deletes') THEN
                     INSERT INTO pgthrottle._my_queue (job_id, list, seq, entry)
                     VALUES ((r.run).job_id, 'postponed', place[1]::bigint, ARRAY[s.lo::text, s.hi::text]);
                 END IF;
-                RETURN r;
+                RETURN pgthrottle._save(r);
             END IF;
             r := pgthrottle._set_aside(r, s, f);
             r.suspects := NULL;
@@ -117,50 +127,4 @@ BEGIN
     r := pgthrottle._advance(r, s, place);
     r.progress.at.exhausted := s.final;
     RETURN pgthrottle._save(r);
-END $$;
-
--- Who holds what the job was waiting for. The wait is over, so this is a reconstruction: the
--- writer of the row that the error names, else the oldest strong locker of the tables involved.
-CREATE OR REPLACE FUNCTION pgthrottle._blocker(r pgthrottle._runner, context text)
-RETURNS int LANGUAGE plpgsql AS $$
-DECLARE
-    tables oid[] := pgthrottle._tree(to_regclass((r.definition).target)) || pgthrottle._tree(to_regclass((r.definition).archive_to));
-    place tid := substring(split_part(context, E'\n', 1) FROM '\(\d+,\d+\)')::tid;
-    writers xid[];
-    part regclass;
-BEGIN
-    tables := tables || ARRAY(SELECT unnest(pgthrottle._tree(CASE WHEN conrelid = ANY (tables) THEN confrelid ELSE conrelid END))
-        FROM pg_constraint WHERE contype = 'f' AND (conrelid = ANY (tables) OR confrelid = ANY (tables)));
-    FOR part IN SELECT oid FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r' AND place IS NOT NULL
-        AND strpos(split_part(context, E'\n', 1), relname) > 0
-    LOOP
-        BEGIN
-            writers := writers || (SELECT t.xmax FROM pgthrottle._read(format('SELECT xmax FROM ONLY %s WHERE ctid = $1[1]', part), '', ARRAY[place]) AS t(xmax xid));
-        EXCEPTION WHEN insufficient_privilege OR lock_not_available THEN
-            NULL;
-        END;
-    END LOOP;
-    PERFORM pg_stat_clear_snapshot();
-    RETURN (SELECT l.pid FROM pg_locks l LEFT JOIN pg_stat_get_activity(NULL) a USING (pid)
-        WHERE l.pid <> pg_backend_pid() AND (l.transactionid = ANY (writers) AND l.granted
-            OR l.database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND l.locktype = 'relation'
-            AND (l.relation = ANY (tables) AND l.mode NOT IN ('AccessShareLock', 'ShareUpdateExclusiveLock')
-                OR l.relation = ANY (pgthrottle._tree(to_regclass((r.definition).source))) AND l.mode = 'AccessExclusiveLock'))
-        ORDER BY l.locktype = 'transactionid' DESC, l.mode IN ('RowShareLock', 'RowExclusiveLock'), age(a.backend_xid) DESC NULLS LAST, l.pid
-        LIMIT 1);
-END $$;
-
--- Lets go, waits, and comes back with a smaller chunk, which gets past the rows that are free.
-CREATE OR REPLACE FUNCTION pgthrottle._give_way(r pgthrottle._runner, f pgthrottle._failure, context text)
-RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM pgthrottle._adopt(r.settings);
-    r.lock_waits := r.lock_waits + 1;
-    r.ceiling := greatest(CASE WHEN r.opened THEN pgthrottle._step_size(r) / 2 END, 1);
-    r.pacing.model.clear_ms := 0;
-    r.wait := ROW('lock',
-        CASE WHEN f.code = '40001' THEN f.message
-        ELSE 'a lock is held by ' || coalesce('pid ' || pgthrottle._blocker(r, context), 'another session') END,
-        clock_timestamp() + least(500, 5 * 1.5 ^ least(r.lock_waits, 20)) * (0.5 + random()) * interval '1 ms');
-    RETURN r;
 END $$;

@@ -1,5 +1,17 @@
 -- The one loop that commits and sleeps. Each turn is a short transaction that does one thing:
--- a chunk, the accounting for it, or a slice of a wait.
+-- a chunk or a slice of a wait. A chunk's time includes its commit, so the next turn accounts for it.
+
+-- A runner that has ended before it began. The public procedures raise its failure themselves, so
+-- that an error comes without a page of CONTEXT.
+CREATE OR REPLACE FUNCTION pgthrottle._refused(code text, message text, detail text, hint text)
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    r pgthrottle._runner;
+BEGIN
+    r.ended := true;
+    r.failure := ROW(code, message, coalesce(nullif(detail, ''), 'Nothing was written.'), hint)::pgthrottle._failure;
+    RETURN r;
+END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._end(r pgthrottle._runner, state text, reason text DEFAULT NULL)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
@@ -14,8 +26,10 @@ BEGIN
         r.run.error := concat_ws('. ', (r.failure).message, nullif((r.failure).detail, ''));
         r.run.error_code := (r.failure).code;
     ELSIF state = 'done' AND (r.run).rows_per_second IS NULL THEN
-        r.run.rows_per_second := (r.run).rows_read * 1000 / greatest(pgthrottle._ms(clock_timestamp() - (r.run).started_at), 1);
+        r.run.rows_per_second :=
+            (r.run).rows_read * 1000 / greatest(pgthrottle._ms(clock_timestamp() - (r.run).started_at), 1);
     END IF;
+    r.failure.detail := coalesce(nullif((r.failure).detail, ''), 'Committed chunks stay.');
     r := pgthrottle._save(r);
     IF state IN ('done', 'cancelled') OR r.dry THEN
         PERFORM pgthrottle._adopt(r.settings), pgthrottle._clear_work((r.run).job_id, copy_too => true);
@@ -28,18 +42,17 @@ CREATE OR REPLACE FUNCTION pgthrottle._account(r pgthrottle._runner)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     now timestamptz := clock_timestamp();
-    work_ms float8 := r.chunk_ms + greatest(pgthrottle._ms(now - (r.pacing).work_since), 0);
+    work_ms float8 := r.chunk_ms;
     since_ms float8 := pgthrottle._ms(now - r.rate_at);
     verdict record;
     n pgthrottle._run;
     wait_ms float8;
 BEGIN
-    -- Losing this record in a crash loses no work, so it need not wait for the disk.
-    PERFORM set_config('synchronous_commit', 'off', true);
     verdict := pgthrottle._pace_chunk(r, work_ms);
     r := verdict.runner;
     r := pgthrottle._apply_caps(r, work_ms);
-    wait_ms := CASE WHEN (r.wait).cause IN ('rows', 'wal') THEN greatest(pgthrottle._ms((r.wait).until - now) - verdict.sleep_ms, 0) ELSE 0 END;
+    wait_ms := CASE WHEN (r.wait).cause IN ('rows', 'wal')
+        THEN greatest(pgthrottle._ms((r.wait).until - now) - verdict.sleep_ms, 0) ELSE 0 END;
     n := r.run;
     n.chunks := n.chunks + 1;
     n.reason := (r.wait).reason;
@@ -52,11 +65,11 @@ BEGIN
     IF r.held_ms <= verdict.sleep_ms + wait_ms THEN
         r.held := r.wait;
     END IF;
-    INSERT INTO pgthrottle._my_chunk (job_id, run, chunk, at, phase, rows_read, chunk_size, work_ms, observed_ms, ema_ms,
-        target_ms, sleep_ms, wait_ms, cause, reason, total_rows, total_slept_ms)
-    VALUES (n.job_id, n.run, n.chunks, now, r.chunk_phase, r.chunk_rows, n.chunk_size, work_ms, verdict.observed_ms, n.ema_ms,
-        n.target_ms, verdict.sleep_ms, wait_ms + r.held_ms, (r.held).cause, (r.held).reason, n.rows_read,
-        n.slept_ms + verdict.sleep_ms + wait_ms);
+    INSERT INTO pgthrottle._my_chunk (job_id, run, chunk, at, phase, rows_read, chunk_size, work_ms,
+        observed_ms, ema_ms, target_ms, sleep_ms, wait_ms, cause, reason, total_rows, total_slept_ms)
+    VALUES (n.job_id, n.run, n.chunks, now, r.chunk_phase, r.chunk_rows, n.chunk_size, work_ms,
+        verdict.observed_ms, n.ema_ms, n.target_ms, verdict.sleep_ms, wait_ms + r.held_ms,
+        (r.held).cause, (r.held).reason, n.rows_read, n.slept_ms + verdict.sleep_ms + wait_ms);
     IF n.chunks > 5000 AND n.chunks % 250 = 0 THEN
         PERFORM pgthrottle._thin_chunks(n);
     END IF;
@@ -64,7 +77,7 @@ BEGIN
     r.unmeasured := false;
     r.chunk_ms := 0;
     r.held_ms := 0;
-    RETURN pgthrottle._save(r);
+    RETURN r;
 END $$;
 
 -- Sleeps one slice. pg_sleep holds a snapshot, so slices are short, with a COMMIT after each.
@@ -95,12 +108,23 @@ CREATE OR REPLACE FUNCTION pgthrottle._publish_wait(r pgthrottle._runner)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 BEGIN
     IF (r.wait).reason IS DISTINCT FROM (r.run).reason
-        AND ((r.wait).cause <> 'lag' OR (r.run).reason IS NULL OR clock_timestamp() > r.saved_at + interval '500 ms') THEN
+        AND ((r.wait).cause IS DISTINCT FROM 'lag' OR (r.run).reason IS NULL
+            OR clock_timestamp() > r.saved_at + interval '500 ms') THEN
         PERFORM set_config('synchronous_commit', 'off', true);
         r.run.reason := (r.wait).reason;
         r := pgthrottle._save(r);
     END IF;
     RETURN r;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._pause(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    IF (r.wait).cause IS DISTINCT FROM 'pause' THEN
+        r.noticed_at := '-infinity';
+    END IF;
+    r.wait := ROW('pause', 'paused; pgthrottle.resume() lets it go on', clock_timestamp() + interval '100 ms');
+    RETURN pgthrottle._publish_wait(r);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._stop_if_due(r pgthrottle._runner)
@@ -109,10 +133,14 @@ DECLARE
     now timestamptz := clock_timestamp();
     -- However short the time, a CALL should get something done.
     grace interval := CASE WHEN r.advanced THEN '0' ELSE interval '250 ms' END;
+    -- A finished check of the source does not count, as the next CALL may repeat it.
+    stepped boolean := r.advanced OR r.chunk_phase <> 'checking' OR r.chunk_phase = (r.progress).at.phase;
+    gated boolean := (r.wait).cause IN ('lock', 'lag', 'pause')
+        OR ((r.wait).cause IN ('rows', 'wal') AND (r.wait).until > now);
 BEGIN
-    IF now >= r.deadline + grace AND (r.opened OR (r.wait).cause IS NOT NULL) THEN
+    IF now >= r.deadline + grace AND (stepped OR gated) THEN
         RETURN pgthrottle._end(r, 'interrupted', 'its time was up');
-    ELSIF now >= r.timeout_at AND (r.advanced OR (r.wait).until > now) THEN
+    ELSIF now >= r.timeout_at AND (r.advanced OR gated OR (r.wait).until > now) THEN
         -- The real timeout might strike during a COMMIT, where nothing can add a hint.
         r.failure := ROW('57014', format('job %s stopped just short of statement_timeout', r.job), NULL,
             'Its progress is kept: call again to go on, or SET statement_timeout = 0 first.');
@@ -149,8 +177,14 @@ DECLARE
     finished boolean := r.opened AND (r.progress).at.phase = 'done';
 BEGIN
     IF r.unmeasured THEN
-        RETURN pgthrottle._account(r);
-    ELSIF (r.failure).code IS NOT NULL THEN
+        r := pgthrottle._account(r);
+        IF (r.wait).until IS NOT NULL THEN
+            -- Losing this record in a crash loses no work, so it need not wait for the disk.
+            PERFORM set_config('synchronous_commit', 'off', true);
+            RETURN pgthrottle._save(r);
+        END IF;
+    END IF;
+    IF (r.failure).code IS NOT NULL THEN
         RETURN pgthrottle._end(r, 'failed');
     ELSIF r.opened AND (r.progress).at.exhausted THEN
         PERFORM pgthrottle._adopt(r.settings);
@@ -160,25 +194,29 @@ BEGIN
     tuned := jsonb_populate_record(NULL::pgthrottle._options, j.options);
     IF tuned IS DISTINCT FROM r.options THEN
         r.options := tuned;
-        r.wait := NULL;
-        r.pacing.free_at := NULL;
+        r.write_limit := CASE WHEN pgthrottle._fixed_size(tuned) IS NULL THEN coalesce(r.write_limit, 200) END;
+        r := pgthrottle._recall_caps(r);
     END IF;
     IF finished AND (j.paused OR j.cancelled
         OR clock_timestamp() >= least(coalesce((r.wait).until, '-infinity'), r.deadline, r.timeout_at)) THEN
         RETURN pgthrottle._end(r, 'done');
     ELSIF j.cancelled THEN
-        r.failure := ROW('TH204', format('job %s was cancelled', r.job), 'Its committed chunks stay.', 'Calling again starts a new run.');
+        r.failure := ROW('TH204', format('job %s was cancelled', r.job), 'Its committed chunks stay.',
+            'Calling again starts a new run.');
         RETURN pgthrottle._end(r, 'cancelled');
     END IF;
     r := pgthrottle._stop_if_due(r);
     IF r.ended THEN
         RETURN r;
     ELSIF j.paused THEN
-        r.wait := ROW('pause', 'paused; pgthrottle.resume() lets it go on', clock_timestamp() + interval '100 ms');
+        r := pgthrottle._pause(r);
+    ELSIF (r.wait).cause = 'pause' THEN
+        RETURN pgthrottle._publish_wait(pgthrottle._recall_caps(r));
     ELSIF ((r.wait).until > clock_timestamp()) IS NOT TRUE AND NOT finished THEN
         r := pgthrottle._check_lag(r);
     END IF;
-    IF clock_timestamp() > r.noticed_at + interval '2 s' AND ((r.definition).kind <> 'loop' OR (r.wait).cause IN ('lag', 'pause')) THEN
+    IF clock_timestamp() > r.noticed_at + interval '2 s'
+        AND ((r.definition).kind <> 'loop' OR (r.wait).cause IN ('lag', 'pause')) THEN
         r := pgthrottle._notify_progress(r);
     END IF;
     IF finished OR (r.wait).until > clock_timestamp() THEN
@@ -187,29 +225,68 @@ BEGIN
     RETURN pgthrottle._work_on(r);
 END $$;
 
+-- The SET clause ends a chunk's short lock timeout before its COMMIT, where a trigger's NOTIFY waits for a lock.
 CREATE OR REPLACE FUNCTION pgthrottle._turn(r pgthrottle._runner)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 DECLARE
     f pgthrottle._failure;
     context text;
 BEGIN
     PERFORM pgthrottle._hold((r.run).job_id);
+    IF r.unmeasured THEN
+        r.chunk_ms := r.chunk_ms + greatest(pgthrottle._ms(clock_timestamp() - (r.pacing).work_since), 0);
+    END IF;
     BEGIN
         RETURN pgthrottle._next_move(r);
-    EXCEPTION WHEN OTHERS OR query_canceled THEN
+    EXCEPTION WHEN OTHERS OR query_canceled OR assert_failure THEN
         GET STACKED DIAGNOSTICS f.code = RETURNED_SQLSTATE, f.message = MESSAGE_TEXT, f.detail = PG_EXCEPTION_DETAIL,
             f.hint = PG_EXCEPTION_HINT, context = PG_EXCEPTION_CONTEXT;
-        IF f.code = 'TH101' THEN
-            RAISE;
-        END IF;
     END;
+    IF f.code = 'TH101' THEN
+        RETURN pgthrottle._refused(f.code, f.message, f.detail, f.hint);
+    ELSIF r.unmeasured THEN
+        -- The last chunk's record has been rolled back with this one.
+        r := pgthrottle._save(pgthrottle._account(r));
+    END IF;
     IF f.code IN ('55P03', '40P01', '40001', 'TH900') THEN
         RETURN pgthrottle._give_way(r, f, context);
     END IF;
     f.hint := coalesce(nullif(f.hint, ''), CASE WHEN f.code = '57014' THEN 'Its progress is kept: call again to go on.'
-        ELSE 'Committed chunks stay. Repair the cause and call again.' END);
+        ELSE 'Repair the cause and call again.' END);
     r.failure := f;
-    RETURN CASE WHEN f.code = '57014' THEN pgthrottle._end(r, 'interrupted', f.message) ELSE pgthrottle._end(r, 'failed') END;
+    RETURN CASE WHEN f.code = '57014' THEN pgthrottle._end(r, 'interrupted', f.message)
+        ELSE pgthrottle._end(r, 'failed') END;
+END $$;
+
+-- Commits what the caller has open, or refuses. A procedure cannot catch a failed COMMIT. Inside a
+-- handler's block both commands fail anyway, but with the same message only when the context forbids them.
+CREATE OR REPLACE PROCEDURE pgthrottle._begin(INOUT r pgthrottle._runner)
+LANGUAGE plpgsql AS $$
+DECLARE
+    on_commit pg_catalog.text;
+BEGIN
+    BEGIN
+        COMMIT;
+    EXCEPTION WHEN invalid_transaction_termination THEN
+        on_commit := SQLERRM;
+    END;
+    BEGIN
+        ROLLBACK;
+    EXCEPTION WHEN invalid_transaction_termination THEN
+        IF SQLERRM OPERATOR(pg_catalog.=) on_commit THEN
+            r := pgthrottle._refused('TH002', 'pgthrottle commits as it goes, and cannot inside a transaction', NULL,
+                'Send the CALL by itself, in autocommit mode: no BEGIN, no psql -1, no other statement '
+                'in the same string, and no function or EXCEPTION block around it.');
+            RETURN;
+        END IF;
+    END;
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    IF pg_catalog.current_setting('transaction_read_only')::boolean THEN
+        r := pgthrottle._refused('TH002', 'pgthrottle cannot write in a read-only session', NULL,
+            'Connect to the primary, with default_transaction_read_only off. '
+            'A dry run keeps its findings in tables too.');
+    END IF;
 END $$;
 
 -- A procedure that commits can have no SET clause, so it leaves all logic to functions that do.
@@ -223,8 +300,3 @@ BEGIN
     END LOOP;
     COMMIT;
 END $$;
-
-CREATE OR REPLACE FUNCTION pgthrottle._raise_failure(f pgthrottle._failure)
-RETURNS void LANGUAGE sql AS $$
-    SELECT pgthrottle._raise(f.code, f.message, f.hint, f.detail) WHERE f.code IS NOT NULL
-$$;

@@ -10,10 +10,12 @@ DECLARE
     home text;
 BEGIN
     IF EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cron') THEN
-        RETURN CASE WHEN NOT has_schema_privilege('cron', 'USAGE') THEN ARRAY[format('role %I may not use pg_cron', current_user),
+        RETURN CASE WHEN NOT has_schema_privilege('cron', 'USAGE')
+            THEN ARRAY[format('role %I may not use pg_cron', current_user),
                 format('Have an administrator run: GRANT USAGE ON SCHEMA cron TO %I;', current_user)]
             WHEN NOT (SELECT rolcanlogin FROM pg_roles WHERE rolname = current_user) THEN ARRAY[
-                format('pg_cron cannot run jobs as role %I, which may not log in', current_user), 'Schedule the job as a role with LOGIN.'] END;
+                format('pg_cron cannot run jobs as role %I, which may not log in', current_user),
+                    'Schedule the job as a role with LOGIN.'] END;
     END IF;
     BEGIN
         home := current_setting('cron.database_name', true);
@@ -21,14 +23,18 @@ BEGIN
         home := '';
     END;
     RETURN CASE WHEN home IS NULL THEN ARRAY['pg_cron is not loaded on this server', format(
-            'Have an administrator add pg_cron to shared_preload_libraries, set cron.database_name = %L, restart, and run: '
-            'CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO %I; Or run the pgthrottle command from another scheduler.',
+            'Have an administrator add pg_cron to shared_preload_libraries, set cron.database_name = %L, '
+            'restart, and run: CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO %I; '
+            'Or run the pgthrottle command from another scheduler.',
             current_database(), current_user)]
-        ELSE ARRAY[format('pg_cron is not installed in this database%s', ': it lives in ' || nullif(nullif(home, ''), current_database())),
-            format('If cron.database_name is %1$L, have an administrator run: CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO %2$I; '
+        ELSE ARRAY[format('pg_cron is not installed in this database%s',
+            ': it lives in ' || nullif(nullif(home, ''), current_database())),
+            format('If cron.database_name is %1$L, have an administrator run: '
+                'CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO %2$I; '
                 'Otherwise leave out schedule, and in the database that it names run: '
                 'SELECT cron.schedule_in_database(''name'', ''0 2 * * *'', $job$CALL ...$job$, %1$L); '
-                'That needs GRANT EXECUTE ON FUNCTION cron.schedule_in_database TO %2$I.', current_database(), current_user)] END;
+                'That needs GRANT EXECUTE ON FUNCTION cron.schedule_in_database TO %2$I.', current_database(),
+                    current_user)] END;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._remove_entries(job text)
@@ -47,10 +53,13 @@ DECLARE
     r pgthrottle._runner := pgthrottle._runner_for(j, NULL);
     problem text[] := pgthrottle._cron_problem();
     -- pg_cron cuts names at 63 bytes.
-    entry text := 'pgthrottle:' || CASE WHEN octet_length(j.name) <= 45 AND j.name NOT LIKE '%:resume' THEN j.name ELSE 'job ' || j.id END;
+    entry text := 'pgthrottle:' || CASE WHEN octet_length(j.name) <= 45 AND j.name NOT LIKE '%:resume' THEN j.name
+        ELSE 'job ' || j.id END;
 BEGIN
-    IF EXISTS (SELECT FROM unnest(ARRAY[(r.definition).source, (r.definition).target, (r.definition).archive_to]) t WHERE t LIKE 'pg\_temp.%') THEN
-        PERFORM pgthrottle._raise('TH003', 'pg_cron cannot see this session''s temporary tables', 'Schedule a job on ordinary tables.');
+    IF EXISTS (SELECT FROM unnest(ARRAY[(r.definition).source, (r.definition).target, (r.definition).archive_to]) t
+        WHERE t LIKE 'pg\_temp.%') THEN
+        PERFORM pgthrottle._raise('TH003', 'pg_cron cannot see this session''s temporary tables',
+            'Schedule a job on ordinary tables.');
     END IF;
     PERFORM pgthrottle._plan_job(r), pgthrottle._clear_work(job_id, copy_too => true) WHERE NOT resume;
     IF NOT resume THEN
@@ -68,7 +77,9 @@ BEGIN
         PERFORM pgthrottle._require(false, 'schedule', expression, 'a cron expression, such as ''0 2 * * *''');
     END;
     UPDATE pgthrottle._my_job SET schedule = expression WHERE id = job_id;
-    RAISE NOTICE USING MESSAGE = format('%s: scheduled at %L, by pg_cron''s clock (GMT unless cron.timezone says otherwise)', j.name, expression);
+    RAISE NOTICE USING MESSAGE =
+        format('%s: scheduled at %L, by pg_cron''s clock (GMT unless cron.timezone says otherwise)',
+            j.name, expression);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle.unschedule(job text)
@@ -80,7 +91,8 @@ BEGIN
         PERFORM pgthrottle._remove_entries(job);
         UPDATE pgthrottle._my_job SET schedule = NULL, due_since = NULL WHERE id = j.id;
         -- A job that never ran has no state to be in.
-        DELETE FROM pgthrottle._my_job WHERE id = j.id AND NOT EXISTS (SELECT FROM pgthrottle._my_run WHERE job_id = j.id);
+        DELETE FROM pgthrottle._my_job
+        WHERE id = j.id AND NOT EXISTS (SELECT FROM pgthrottle._my_run WHERE job_id = j.id);
     END IF;
 END $$;
 
@@ -99,9 +111,22 @@ BEGIN
         PERFORM pgthrottle._raise('TH011', 'other roles have scheduled jobs: ' || others,
             'Have each role run pgthrottle.unschedule(job), or uninstall as a superuser.');
     ELSIF has_schema_privilege('cron', 'USAGE') THEN
-        EXECUTE 'SELECT cron.unschedule(jobid) FROM cron.job WHERE database = current_database() AND command LIKE ''CALL pgthrottle.tick(%''';
+        EXECUTE 'SELECT cron.unschedule(jobid) FROM cron.job WHERE database = current_database()
+            AND command LIKE ''CALL pgthrottle.tick(%''';
+    ELSIF EXISTS (SELECT FROM pgthrottle._my_job WHERE schedule IS NOT NULL) THEN
+        PERFORM pgthrottle._raise('TH011', format('role %I has scheduled jobs, but may not use pg_cron', current_user),
+            (pgthrottle._cron_problem())[2]);
     END IF;
 END $$;
+
+-- An update scheduled without `repeat` runs once, whoever runs it.
+CREATE OR REPLACE FUNCTION pgthrottle._is_spent(job int)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT EXISTS (SELECT FROM pgthrottle._my_job j JOIN pgthrottle._my_run r ON r.job_id = j.id
+        WHERE j.id = job AND r.state = 'done' AND (j.saved_options ->> 'repeat')::boolean IS NOT TRUE
+          AND r.update_hash = pgthrottle._update_hash(jsonb_populate_record(NULL::pgthrottle._definition,
+              j.definition)))
+$$;
 
 -- Decides whether a tick has work, and for how long.
 CREATE OR REPLACE FUNCTION pgthrottle._launch_tick(job text, starts boolean)
@@ -123,11 +148,17 @@ BEGIN
     until := j.due_since + (j.saved_options ->> 'max_runtime')::interval;
     IF j.due_since IS NULL OR j.paused OR (now >= until AND NOT starts) THEN
         RETURN idle;
-    ELSIF EXISTS (SELECT FROM pgthrottle._my_run WHERE job_id = j.id AND finished_at >= j.due_since AND state <> 'interrupted') THEN
+    END IF;
+    PERFORM pgthrottle._claim(j);
+    IF pgthrottle._is_spent(j.id) THEN
+        PERFORM pgthrottle.unschedule(job);
+        RETURN idle;
+    ELSIF EXISTS (SELECT FROM pgthrottle._my_run WHERE job_id = j.id AND finished_at >= j.due_since
+        AND state <> 'interrupted') THEN
         UPDATE pgthrottle._my_job SET due_since = NULL WHERE id = j.id;
         RETURN idle;
     END IF;
-    r := pgthrottle._launch_saved(j, NULL, resume_only => false, keep_options => false);
+    r := pgthrottle._launch_saved(j, NULL, resume_only => false);
     -- A tick stops short of statement_timeout without an error: the next one goes on.
     r.deadline := least(until, date_trunc('minute', now) + interval '58 s', r.timeout_at);
     r.timeout_at := NULL;
@@ -139,6 +170,7 @@ RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_tem
 DECLARE
     r pgthrottle._runner;
     j pgthrottle._my_job;
+    f pgthrottle._failure;
 BEGIN
     RETURN pgthrottle._launch_tick(job, starts);
 EXCEPTION
@@ -149,6 +181,7 @@ EXCEPTION
     WHEN OTHERS THEN
         -- Nobody is watching, so a refusal has to show in status too.
         j := pgthrottle._own_job(job);
+        PERFORM pgthrottle._claim(j);
         r := pgthrottle._runner_for(j, NULL);
         IF pgthrottle._can_resume(j, r.run) THEN
             r := pgthrottle._take_over(r);
@@ -156,8 +189,10 @@ EXCEPTION
             PERFORM pgthrottle._close_run(j, dropped => true);
             r := pgthrottle._new_run(r);
         END IF;
-        GET STACKED DIAGNOSTICS r.failure.code = RETURNED_SQLSTATE, r.failure.message = MESSAGE_TEXT,
-            r.failure.detail = PG_EXCEPTION_DETAIL, r.failure.hint = PG_EXCEPTION_HINT;
+        GET STACKED DIAGNOSTICS f.code = RETURNED_SQLSTATE, f.message = MESSAGE_TEXT,
+            f.detail = PG_EXCEPTION_DETAIL, f.hint = PG_EXCEPTION_HINT;
+        f.hint := coalesce(nullif(f.hint, ''), 'Repair the cause; the next scheduled start tries again.');
+        r.failure := f;
         RETURN r;
 END $$;
 
@@ -165,9 +200,10 @@ CREATE OR REPLACE FUNCTION pgthrottle._close_tick(r pgthrottle._runner, starts b
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF (r.run).state IN ('done', 'failed', 'cancelled') THEN
-        UPDATE pgthrottle._my_job SET due_since = NULL, served_at = CASE WHEN starts THEN clock_timestamp() END WHERE id = (r.run).job_id;
+        UPDATE pgthrottle._my_job SET due_since = NULL, served_at = CASE WHEN starts THEN clock_timestamp() END
+        WHERE id = (r.run).job_id;
     END IF;
-    IF (r.run).state = 'done' AND (r.definition).kind = 'update' AND (r.options).repeat IS NOT TRUE THEN
+    IF (r.run).state = 'done' AND pgthrottle._is_spent((r.run).job_id) THEN
         PERFORM pgthrottle.unschedule(r.job);
     END IF;
 END $$;
@@ -176,18 +212,23 @@ CREATE OR REPLACE PROCEDURE pgthrottle.tick(job text, starts boolean DEFAULT fal
 LANGUAGE plpgsql AS $$
 DECLARE
     r pgthrottle._runner;
+    f pgthrottle._failure;
 BEGIN
-    CALL pgthrottle._require_commit();
-    COMMIT;
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    r := pgthrottle._try_tick(job, starts);
-    CALL pgthrottle._work(r);
-    PERFORM pgthrottle._close_tick(r, starts);
-    -- pg_cron cancels a job whose entry is gone, so a successful tick commits only as it returns.
-    IF (r.failure).code IS NOT NULL THEN
-        COMMIT;
-        PERFORM pgthrottle._raise_failure(r.failure);
+    CALL pgthrottle._begin(r);
+    IF r.ended IS NULL THEN
+        r := pgthrottle._try_tick(job, starts);
+        CALL pgthrottle._work(r);
+        -- pg_cron cancels a job whose entry is gone, so a successful tick commits only as it returns.
+        PERFORM pgthrottle._close_tick(r, starts);
+        IF (r.failure).code IS NOT NULL THEN
+            COMMIT;
+        END IF;
+    END IF;
+    f := r.failure;
+    IF f.code IS NOT NULL THEN
+        RAISE USING ERRCODE = f.code, MESSAGE = f.message, DETAIL = f.detail, HINT = f.hint;
     END IF;
 END $$;
 
-COMMENT ON PROCEDURE pgthrottle.tick IS 'What pg_cron calls for a job saved with schedule => ...: works on it until the minute ends.';
+COMMENT ON PROCEDURE pgthrottle.tick IS
+    'What pg_cron calls for a job saved with schedule => ...: works on it until the minute ends.';

@@ -9,13 +9,16 @@ $$;
 CREATE OR REPLACE FUNCTION pgthrottle._switch(job text, role_name text, pausing boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    owners text[] := ARRAY(SELECT DISTINCT owner::text FROM pgthrottle._my_switch WHERE name = job AND owner = coalesce(role_name, owner::text));
+    owners text[] := ARRAY(SELECT DISTINCT owner::text FROM pgthrottle._my_switch
+        WHERE name = job AND owner = coalesce(role_name, owner::text));
 BEGIN
     IF owners = '{}' THEN
-        PERFORM pgthrottle._raise('TH010', format('there is no job named %s that role %I may steer', quote_nullable(job), current_user),
+        PERFORM pgthrottle._raise('TH010',
+            format('there is no job named %s that role %I may steer', quote_nullable(job), current_user),
             'SELECT job, owner FROM pgthrottle.status lists the jobs.');
     ELSIF cardinality(owners) > 1 AND current_user::text <> ALL (owners) THEN
-        PERFORM pgthrottle._raise('TH001', format('several roles have a job named %s: %s', job, pgthrottle._names(owners)),
+        PERFORM pgthrottle._raise('TH001',
+            format('several roles have a job named %s: %s', job, pgthrottle._names(owners)),
             'Choose one with owner => ''...''.');
     END IF;
     UPDATE pgthrottle._my_switch s SET paused = pausing
@@ -34,7 +37,8 @@ RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$ SELECT pgt
 
 CREATE OR REPLACE FUNCTION pgthrottle.pause_all()
 RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    WITH done AS (UPDATE pgthrottle._my_switch SET paused = true WHERE NOT paused AND pgthrottle._has_future(id) RETURNING 1)
+    WITH done AS (UPDATE pgthrottle._my_switch SET paused = true
+        WHERE NOT paused AND pgthrottle._has_future(id) RETURNING 1)
     SELECT count(*) FROM done
 $$;
 
@@ -63,7 +67,8 @@ CREATE OR REPLACE FUNCTION pgthrottle.tune(job text,
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     j pgthrottle._my_job := pgthrottle._own_job(job);
-    tunable constant text[] := '{pacing,target_ms,chunk_size,alpha,factor,max_sleep_ms,max_lag,ignore_standbys,max_rows_per_second,max_wal_per_second}'::text[];
+    tunable constant text[] := '{pacing,target_ms,chunk_size,alpha,factor,max_sleep_ms,
+        max_lag,ignore_standbys,max_rows_per_second,max_wal_per_second}'::text[];
     o pgthrottle._options := ROW(pacing, target_ms, chunk_size, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
         max_rows_per_second, max_wal_per_second, NULL, NULL, NULL, NULL, NULL);
 BEGIN
@@ -97,10 +102,15 @@ BEGIN
     END IF;
 END $$;
 
-COMMENT ON FUNCTION pgthrottle.pause IS 'Holds a job after its current chunk, until resume(). The installing role may pause any role''s job.';
-COMMENT ON FUNCTION pgthrottle.resume IS 'Lifts a pause. A waiting CALL or the schedule goes on; otherwise CALL pgthrottle.run(job).';
-COMMENT ON FUNCTION pgthrottle.pause_all IS 'Pauses every unfinished or scheduled job that the caller may steer, and returns how many.';
+COMMENT ON FUNCTION pgthrottle.pause IS
+    'Holds a job after its current chunk, until resume(). The installing role may pause any role''s job.';
+COMMENT ON FUNCTION pgthrottle.resume IS
+    'Lifts a pause. A waiting CALL or the schedule goes on; otherwise CALL pgthrottle.run(job).';
+COMMENT ON FUNCTION pgthrottle.pause_all IS
+    'Pauses every unfinished or scheduled job that the caller may steer, and returns how many.';
 COMMENT ON FUNCTION pgthrottle.resume_all IS 'Lifts every pause that the caller may lift, and returns how many.';
 COMMENT ON FUNCTION pgthrottle.cancel IS 'Ends a job''s run for good. Committed chunks stay.';
-COMMENT ON FUNCTION pgthrottle.tune IS 'Changes a job''s pacing options, also while it runs. Those named in reset go back to their defaults.';
-COMMENT ON FUNCTION pgthrottle.forget IS 'Drops a job that is not running, with its schedule, checkpoint, history and rejects.';
+COMMENT ON FUNCTION pgthrottle.tune IS
+    'Changes a job''s pacing options, also while it runs. Those named in reset go back to their defaults.';
+COMMENT ON FUNCTION pgthrottle.forget IS
+    'Drops a job that is not running, with its schedule, checkpoint, history and rejects.';

@@ -1,24 +1,29 @@
 -- Pacing for a loop of the user's: each call is one turn of the usual loop, with their work as the chunk.
 
 CREATE OR REPLACE FUNCTION pgthrottle._accept_pace(
-    job text, rows bigint, work_ms float8, o pgthrottle._options, began timestamptz, settings jsonb)
+    job text, rows bigint, work_ms float8, o pgthrottle._options, began timestamptz, stack text, settings jsonb)
 RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     arrived timestamptz := clock_timestamp();
     given jsonb := pgthrottle._stored(o);
     j pgthrottle._my_job;
     r pgthrottle._runner;
+    detail text;
+    hint text;
 BEGIN
     PERFORM set_config('synchronous_commit', 'off', true);
-    PERFORM pgthrottle._check_name('name', job), pgthrottle._require(rows >= 0, 'rows', rows, 'a number of rows, 0 or more'),
-        pgthrottle._require(work_ms >= 0 AND work_ms <= 1e12, 'work_ms', work_ms, 'a finite number of milliseconds, 0 or more');
+    PERFORM pgthrottle._check_name('name', job),
+        pgthrottle._require(rows >= 0, 'rows', rows, 'a number of rows, 0 or more'),
+        pgthrottle._require(work_ms >= 0 AND work_ms <= 1e12, 'work_ms', work_ms,
+            'a finite number of milliseconds, 0 or more');
     SELECT * INTO j FROM pgthrottle._my_job WHERE name = job AND NOT dry;
     IF NOT FOUND THEN
         INSERT INTO pgthrottle._my_job (name, definition, settings, saved_options, options)
         VALUES (job, '{"kind": "loop"}', settings, '{}', '{}') ON CONFLICT DO NOTHING;
         j := pgthrottle._own_job(job);
     ELSIF j.definition ->> 'kind' <> 'loop' THEN
-        PERFORM pgthrottle._raise('TH009', format('job %s is a saved %s', job, j.definition ->> 'kind'), 'Give the loop another name.');
+        PERFORM pgthrottle._raise('TH009', format('job %s is a saved %s', job, j.definition ->> 'kind'),
+            'Give the loop another name.');
     END IF;
     PERFORM pgthrottle._claim(j);
     -- What tune() has set holds until the loop itself passes something new.
@@ -30,12 +35,15 @@ BEGIN
     r := pgthrottle._runner_for(j, NULL);
     r.timeout_at := NULL;
     IF (r.run).state IN ('running', 'interrupted')
-        AND coalesce(((r.run).pacing ->> 'work_since')::timestamptz, (r.run).started_at) > began - coalesce(work_ms, 0) * interval '1 ms' - interval '1 min' THEN
+        AND coalesce(((r.run).pacing ->> 'work_since')::timestamptz, (r.run).started_at)
+            > began - coalesce(work_ms, 0) * interval '1 ms' - interval '1 min' THEN
         r := pgthrottle._take_over(r);
         r.rate_at := (r.run).started_at;
         r.rate_rows := 0;
-        -- In a PL/pgSQL loop, the work began when the last call returned.
-        began := greatest(least(began, (r.pacing).work_since), CASE WHEN (r.pacing).work_since >= statement_timestamp() THEN NULL ELSE began END);
+        -- The work began when the last call returned, unless this is the first turn of another PL/pgSQL loop.
+        IF (r.pacing).work_since >= statement_timestamp() OR strpos(stack, E'\n') = 0 THEN
+            began := least(began, (r.pacing).work_since);
+        END IF;
     ELSE
         PERFORM pgthrottle._close_run(j, dropped => false);
         r := pgthrottle._wake(pgthrottle._new_run(r));
@@ -53,6 +61,9 @@ BEGIN
         r.pacing := pgthrottle._observe_work(r.pacing, r.options);
     END IF;
     RETURN r;
+EXCEPTION WHEN SQLSTATE 'TH000' THEN
+    GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
+    RETURN pgthrottle._refused(SQLSTATE, SQLERRM, detail, hint);
 END $$;
 
 CREATE OR REPLACE PROCEDURE pgthrottle.pace(name text, rows bigint DEFAULT NULL, work_ms float8 DEFAULT NULL,
@@ -63,16 +74,23 @@ CREATE OR REPLACE PROCEDURE pgthrottle.pace(name text, rows bigint DEFAULT NULL,
 LANGUAGE plpgsql AS $$
 DECLARE
     began pg_catalog.timestamptz := pg_catalog.now();
+    stack pg_catalog.text;
     r pgthrottle._runner;
+    f pgthrottle._failure;
 BEGIN
-    CALL pgthrottle._require_commit();
-    COMMIT;
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    r := pgthrottle._accept_pace(name, rows, work_ms,
-        ROW(pacing, target_ms, NULL, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
-            max_rows_per_second, max_wal_per_second, NULL, NULL, NULL, NULL, NULL), began, pgthrottle._settings());
-    CALL pgthrottle._work(r);
-    PERFORM pgthrottle._raise_failure(r.failure);
+    GET DIAGNOSTICS stack = PG_CONTEXT;
+    CALL pgthrottle._begin(r);
+    IF r.ended IS NULL THEN
+        r := pgthrottle._accept_pace(name, rows, work_ms,
+            ROW(pacing, target_ms, NULL, alpha, factor, max_sleep_ms, max_lag, ignore_standbys,
+                max_rows_per_second, max_wal_per_second, NULL, NULL, NULL, NULL, NULL),
+            began, stack, pgthrottle._settings());
+        CALL pgthrottle._work(r);
+    END IF;
+    f := r.failure;
+    IF f.code IS NOT NULL THEN
+        RAISE USING ERRCODE = f.code, MESSAGE = f.message, DETAIL = f.detail, HINT = f.hint;
+    END IF;
 END $$;
 
 COMMENT ON PROCEDURE pgthrottle.pace IS

@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,8 +19,8 @@ from psycopg.sql import SQL, Identifier
 from pytest_postgresql import factories
 
 import pgthrottle
-from pgthrottle.sandbox import Server
-from support import scalar
+from pgthrottle.sandbox import Server, unprivileged
+from support import scalar, wait_for
 
 ROOT = Path(__file__).parent.parent
 
@@ -239,6 +240,35 @@ def require(server):
         return found
 
     return require
+
+
+@pytest.fixture
+def pooled(require, server, dbname):
+    """Connect through a PgBouncer in transaction mode, which has two server connections."""
+    program = require("pgbouncer")
+    folder = Path(tempfile.mkdtemp(dir=server.folder))
+    folder.chmod(0o777)
+    (folder / "pgbouncer.ini").write_text(
+        f"[databases]\n{dbname} = host={server.host} port={server.port} user=app\n"
+        f"[pgbouncer]\nunix_socket_dir = {folder}\nlisten_port = 6543\nauth_type = any\n"
+        "pool_mode = transaction\ndefault_pool_size = 2\n"
+    )
+    opened = []
+
+    def connect():
+        with suppress(psycopg.OperationalError):
+            where = {"host": str(folder), "port": 6543, "dbname": dbname, "user": "app"}
+            opened.append(psycopg.connect(**where, autocommit=True, prepare_threshold=None))
+            return opened[-1]
+
+    with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=folder, **unprivileged()) as pooler:
+        try:
+            yield lambda: wait_for(connect)
+        finally:
+            pooler.kill()
+    for conn in opened:
+        with conn.lock:
+            conn.close()
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ FALSE_ALARMS = [
     # Running a statement that is given to it is this routine's purpose.
     r"pgthrottle\._query:\d+: warning: cannot determinate a result of dynamic SQL",
     # It commits inside a handler on purpose, to learn from the error whether the caller could.
-    r"pgthrottle\._require_commit:\d+: error: cannot (commit|roll back) while a subtransaction",
+    r"pgthrottle\._begin:\d+: error: cannot (commit|roll back) while a subtransaction",
     # Polymorphic: its example only gives the type, which the checker has to guess.
     r"pgthrottle\._or_null:\w+: warning.*(target type is different|unused parameter .example)",
     # The checker takes a procedure's single composite INOUT for the whole result row.

@@ -1,0 +1,102 @@
+-- Whether a call may have its job: who owns it, who runs it, and what its last run allows.
+
+CREATE OR REPLACE FUNCTION pgthrottle._own_job(job text)
+RETURNS pgthrottle._my_job LANGUAGE plpgsql AS $$
+DECLARE
+    j pgthrottle._my_job;
+    other name;
+BEGIN
+    SELECT * INTO j FROM pgthrottle._my_job WHERE name = job AND NOT dry;
+    IF FOUND THEN
+        RETURN j;
+    END IF;
+    other := (SELECT min(owner::text) FROM pgthrottle._my_switch WHERE name = job AND owner <> current_user);
+    IF other IS NOT NULL THEN
+        PERFORM pgthrottle._raise('TH007', format('job %s belongs to role %I', job, other),
+            format('A job runs with its own role''s rights only: SET ROLE %I first.', other));
+    END IF;
+    RAISE USING ERRCODE = 'TH010', MESSAGE = format('role %I has no job named %s', current_user, quote_nullable(job)),
+        HINT = 'SELECT job, owner FROM pgthrottle.status lists the jobs.';
+END $$;
+
+-- Takes the job's lock for this transaction, or says who has it.
+CREATE OR REPLACE FUNCTION pgthrottle._claim(j pgthrottle._my_job)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    locked boolean := pg_try_advisory_xact_lock(7628404, j.id);
+    latest pgthrottle._run := pgthrottle._latest_run(j.id);
+    runner int;
+BEGIN
+    -- Under a pooler, this backend may be the one that ran the job last.
+    IF latest.state = 'running' AND latest.pid <> pg_backend_pid() AND j.definition ->> 'kind' <> 'loop'
+        AND pgthrottle._is_running(j.id, latest.pid) THEN
+        runner := latest.pid;
+    ELSIF NOT locked THEN
+        runner := coalesce((pgthrottle._lockers(j.id))[1], latest.pid, 0);
+    END IF;
+    IF runner IS NOT NULL THEN
+        PERFORM pgthrottle._raise('TH101', format('job %s is already running, in pid %s', j.name, runner),
+            format('Wait for it, or stop it with SELECT pgthrottle.cancel(%L).', j.name));
+    END IF;
+    PERFORM pgthrottle._hold(j.id);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._differences(saved jsonb, given jsonb, among text[] DEFAULT NULL)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT string_agg(format('%s was %s, and is now %s', k, coalesce((saved -> k)::text, 'not given'),
+        coalesce((given -> k)::text, 'not given')), '; ' ORDER BY k)
+    FROM jsonb_object_keys(saved || given) k WHERE saved -> k IS DISTINCT
+    FROM given -> k AND coalesce(k = ANY (among), true)
+$$;
+
+-- Whether the job's last run is one to go on with.
+CREATE OR REPLACE FUNCTION pgthrottle._can_resume(j pgthrottle._my_job, latest pgthrottle._run)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(NOT j.dry AND NOT j.cancelled AND (latest.state IN ('running', 'interrupted')
+        -- After a verdict on the data, the user's repair may be anywhere, so a job that can starts anew.
+        OR latest.state = 'failed' AND latest.rows_read > 0 AND latest.error_code NOT IN ('TH201', 'TH202')
+            AND j.definition ->> 'kind' <> 'delete'), false)
+$$;
+
+-- The differences that make another job of it. The rest of a definition may change on a resume.
+CREATE OR REPLACE FUNCTION pgthrottle._other_work(saved jsonb, d pgthrottle._definition)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT pgthrottle._differences(saved, pgthrottle._stored(d),
+        '{kind,target,source,key,columns,assign,filter,archive_to}')
+$$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._check_same_job(j pgthrottle._my_job, d pgthrottle._definition, restart boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    latest pgthrottle._run := pgthrottle._latest_run(j.id);
+    changed text := pgthrottle._differences(j.definition, pgthrottle._stored(d));
+    essential text := pgthrottle._other_work(j.definition, d);
+BEGIN
+    IF changed IS NOT NULL AND j.schedule IS NOT NULL THEN
+        PERFORM pgthrottle._raise('TH009', format('job %s is scheduled, with another definition', j.name),
+            format('Name this call with job => ''...'', or first SELECT pgthrottle.unschedule(%L).', j.name),
+                changed || '.');
+    ELSIF essential IS NOT NULL AND NOT restart AND NOT j.dry AND NOT j.cancelled AND j.definition ->> 'kind' <> 'loop'
+        AND (latest.state IN ('running', 'interrupted')
+            OR latest.state = 'failed' AND latest.inserted + latest.updated + latest.deleted > 0) THEN
+        PERFORM pgthrottle._raise('TH009', format('job %s is unfinished, with another definition', j.name),
+            'Repeat the earlier call to finish it, pass restart => true to drop it, '
+            'or name this call with job => ''...''.', essential || '.');
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._check_repeat(r pgthrottle._runner)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    earlier record;
+BEGIN
+    SELECT run, updated INTO earlier FROM pgthrottle._my_run
+    WHERE job_id = (r.run).job_id AND update_hash = pgthrottle._update_hash(r.definition)
+        AND (state = 'done' OR updated > 0)
+    ORDER BY run DESC LIMIT 1;
+    IF FOUND AND NOT r.dry AND (r.options).repeat IS NOT TRUE THEN
+        PERFORM pgthrottle._raise('TH008',
+            format('run %s of job %s has already made this update, to %s rows', earlier.run, r.job, earlier.updated),
+            'Pass repeat => true if updating them again is what you want.', 'Nothing was written.');
+    END IF;
+END $$;
