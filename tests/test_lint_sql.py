@@ -23,7 +23,7 @@ FALSE_ALARMS = [
     # It commits inside a handler on purpose, to learn from the error whether the caller could.
     r"pgthrottle\._begin:\d+: error: cannot (commit|roll back) while a subtransaction",
     # Polymorphic: its example only gives the type, which the checker has to guess.
-    r"pgthrottle\._or_null:\w+: warning.*(target type is different|unused parameter .example)",
+    r"pgthrottle\._(or_null|parsed):\w+: warning: target type is different",
     # The checker takes a procedure's single composite INOUT for the whole result row.
     r".*: warning extra: composite OUT variable .* is not single argument",
     r".*: warning: too many attributes for target variables \(CALL\)",
