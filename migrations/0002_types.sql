@@ -48,6 +48,7 @@ CREATE TYPE pgthrottle._plan AS (
     order_repeats  text,
     rank_repeats   text,
     compare        text,
+    compare_merged text,     -- set where both tables are indexed in the same order
     foresee        text,     -- a dry run's check of the rows that it would write
     insert_rows    text,
     insert_span    text,

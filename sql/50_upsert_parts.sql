@@ -33,6 +33,14 @@ RETURNS text LANGUAGE sql STABLE AS $$
     SELECT string_agg(format('%s AS pgthrottle_k%s', expression, n), ', ' ORDER BY n) FROM pgthrottle._key_parts(index)
 $$;
 
+-- As _bad_row, but STABLE, so that `v` is merged into its statement and converts only the values
+-- that are used. The address keeps the planner from trying the call out.
+CREATE OR REPLACE FUNCTION pgthrottle._keyless(address tid, code text, message text)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RAISE USING ERRCODE = code, MESSAGE = message, CONSTRAINT = address;
+END $$;
+
 -- One chunk of the source as `v`. pgthrottle_fault is NULL, or raises an error for a row that has
 -- no usable key.
 CREATE OR REPLACE FUNCTION pgthrottle._keyed_rows(
@@ -40,9 +48,9 @@ CREATE OR REPLACE FUNCTION pgthrottle._keyed_rows(
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format(
         '(SELECT v.*, %s, CASE
-              WHEN pgthrottle_problem IS NOT NULL THEN pgthrottle._bad_row(''22P04'', pgthrottle_problem)
-              WHEN NOT (%s) THEN pgthrottle._bad_row(''23502'', %L)
-              WHEN (%s) IS NOT TRUE THEN pgthrottle._bad_row(''23514'', %L) END AS pgthrottle_fault
+              WHEN pgthrottle_problem IS NOT NULL THEN pgthrottle._keyless(pgthrottle_tid, ''22P04'', pgthrottle_problem)
+              WHEN NOT (%s) THEN pgthrottle._keyless(pgthrottle_tid, ''23502'', %L)
+              WHEN (%s) IS NOT TRUE THEN pgthrottle._keyless(pgthrottle_tid, ''23514'', %L) END AS pgthrottle_fault
           FROM (SELECT s.ctid AS pgthrottle_tid, s.tableoid AS pgthrottle_rel, %s::text AS pgthrottle_problem, %s
                 FROM %s s WHERE %s) v) v',
         pgthrottle._key_aliases(index), pgthrottle._has_key(target, index),
@@ -112,6 +120,20 @@ RETURNS text LANGUAGE sql STABLE AS $$
          FROM pgthrottle._key_parts(index) WHERE name IS NOT NULL AND (not_null OR NOT k.nulls_equal)),
         CASE WHEN NOT k.plain OR k.nulls_equal THEN pgthrottle._is_at('t', 'v.pgthrottle_tid', 'v.pgthrottle_rel') END)
     FROM pgthrottle._unique_keys(target) k WHERE k.index = _same_row.index
+$$;
+
+-- In place of _lookup, where the source is walked in the order of the target's key: a join to
+-- the same stretch of the target. NULL where it is not.
+CREATE OR REPLACE FUNCTION pgthrottle._merge_join(
+    w pgthrottle._walk, source regclass, target regclass, index regclass, names text[])
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('(SELECT ctid AS pgthrottle_tid, tableoid AS pgthrottle_rel, %s FROM %s WHERE %s) t ON %s',
+        pgthrottle._names(k.columns || names), pgthrottle._qualified(target), pgthrottle._marker(),
+        pgthrottle._same_row(target, index))
+    FROM pgthrottle._unique_keys(target) k, pgthrottle._walk_by_index(target, index) t
+    WHERE k.index = _merge_join.index AND k.walkable AND NOT k.nulls_equal AND (t.columns, t.types) = (w.columns, w.types)
+        AND NOT row_security_active(source) AND NOT row_security_active(target)
+        AND 'pgthrottle_problem' <> ALL (pgthrottle._column_names(source))
 $$;
 
 -- Sequences that feed written integer columns.

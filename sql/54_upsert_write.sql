@@ -97,11 +97,44 @@ BEGIN
     END IF;
 END $$;
 
+-- How many rows the target has between a chunk's first and last key, counted up to twice the chunk.
+-- NULL where a merge is not possible, or the chunk is too small to repay the question.
+CREATE OR REPLACE FUNCTION pgthrottle._overlap(r pgthrottle._runner, s pgthrottle._span)
+RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    IF (r.plan).compare_merged IS NULL OR s.rows < 200 THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT n FROM pgthrottle._read(format('SELECT count(*) FROM (SELECT FROM %s WHERE %s LIMIT %s) t',
+        (r.definition).target, pgthrottle._between((r.plan).walk, s.lo, s.hi), 2 * s.rows), r.settings ->> 'search_path')
+        AS t(n bigint));
+END $$;
+
+-- Reading two indexes side by side takes half the time of a probe for each row.
+CREATE OR REPLACE FUNCTION pgthrottle._read_merged(statement text, path text)
+RETURNS record LANGUAGE plpgsql SET enable_nestloop = off SET enable_hashjoin = off SET enable_mergejoin = on AS $$
+BEGIN
+    RETURN pgthrottle._read(statement, path);
+END $$;
+
+-- A chunk whose keys the target has none of needs no comparison.
+CREATE OR REPLACE FUNCTION pgthrottle._insert_chunk(r pgthrottle._runner, s pgthrottle._span)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    path text := r.settings ->> 'search_path';
+BEGIN
+    PERFORM pgthrottle._limit_writes(r, s.rows);
+    PERFORM pgthrottle._expect(pgthrottle._execute(pgthrottle._for_span((r.plan).insert_span, (r.plan).walk, s), path), s.rows);
+    PERFORM pgthrottle._check_deferred(path);
+    RETURN pgthrottle._count(r, s.rows, inserted => s.rows);
+END $$;
+
 CREATE OR REPLACE FUNCTION pgthrottle._upsert_chunk(r pgthrottle._runner, s pgthrottle._span)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     p pgthrottle._plan := r.plan;
     path text := r.settings ->> 'search_path';
+    overlap bigint := pgthrottle._overlap(r, s);
     loser_tids tid[];
     loser_rels oid[];
     c record;
@@ -116,12 +149,20 @@ BEGIN
             '', ARRAY[s.lo[1], s.hi[1]]::tid[], ARRAY[s.lo[2], s.hi[2]]::oid[], ARRAY[(r.run).job_id::text])
                 AS t(tids tid[], rels oid[]);
     END IF;
-    SELECT * INTO c FROM pgthrottle._read(pgthrottle._for_span(p.compare, p.walk, s,
-        CASE WHEN loser_tids IS NOT NULL THEN
-            '(s.ctid, s.tableoid) NOT IN (SELECT pg_catalog.unnest((SELECT $1)), pg_catalog.unnest((SELECT $2)))' END),
-        path, loser_tids, loser_rels)
-        AS t(new_tids tid[], new_rels oid[], tids tid[], rels oid[], target_tids tid[], target_rels oid[],
-            extremes bigint[]);
+    IF overlap = 0 AND p.sequences IS NULL AND NOT p.skips_inserts AND NOT r.dry THEN
+        RETURN pgthrottle._insert_chunk(r, s);
+    ELSIF overlap < 2 * s.rows THEN
+        SELECT * INTO c FROM pgthrottle._read_merged(pgthrottle._for_span(p.compare_merged, p.walk, s), path)
+            AS t(new_tids tid[], new_rels oid[], tids tid[], rels oid[], target_tids tid[], target_rels oid[],
+                extremes bigint[]);
+    ELSE
+        SELECT * INTO c FROM pgthrottle._read(pgthrottle._for_span(p.compare, p.walk, s,
+            CASE WHEN loser_tids IS NOT NULL THEN
+                '(s.ctid, s.tableoid) NOT IN (SELECT pg_catalog.unnest((SELECT $1)), pg_catalog.unnest((SELECT $2)))' END),
+            path, loser_tids, loser_rels)
+            AS t(new_tids tid[], new_rels oid[], tids tid[], rels oid[], target_tids tid[], target_rels oid[],
+                extremes bigint[]);
+    END IF;
     inserted := coalesce(cardinality(c.new_tids), 0);
     updated := coalesce(cardinality(c.tids), 0);
     PERFORM pgthrottle._limit_writes(r, inserted + updated);
