@@ -33,9 +33,8 @@ def _upserts(lab: Lab, changed: int | None) -> Iterator[Trial]:
             continue
         yield Trial(shape, "pg-upsert", partial(upsert, "pg-upsert"))
         if changed is None:
-            for name in ("unpaced", "article", "classic"):
-                yield Trial(shape, name, partial(upsert, name))
-            yield Trial(shape, "fixed-sleep", partial(upsert, "fixed-sleep", window=1.1))
+            for name in ("unpaced", "article", "classic", "fixed-sleep"):
+                yield Trial(shape, name, partial(upsert, name, window=1.1))
 
 
 def _against_statement(figure: str) -> Iterator[tuple[str, Ref, Ref]]:

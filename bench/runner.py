@@ -7,7 +7,7 @@ import platform
 import random
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import click
@@ -28,6 +28,13 @@ def describe_machine(lab: Lab) -> str:
     )
 
 
+def _stolen_since(before: Sequence[float]) -> float:
+    """The share of CPU time that a virtual machine's host has kept for others."""
+    now = psutil.cpu_times()
+    stolen = getattr(now, "steal", 0.0) - getattr(before, "steal", 0.0)
+    return stolen / max(sum(now) - sum(before), 1e-9)
+
+
 def play(lab: Lab, scene: Scene, rounds: int, only: Collection[str], path: Path) -> Result:
     """Measure, and save after each round. `only` names the contenders, or is empty for all."""
     result = Result(describe_machine(lab), lab.scale, lab.window)
@@ -38,7 +45,8 @@ def play(lab: Lab, scene: Scene, rounds: int, only: Collection[str], path: Path)
         # Another order in each round, so that no contender always follows the same one.
         for index in random.Random(round_number).sample(range(len(trials)), len(trials)):
             trial, started = trials[index], time.monotonic()
-            figures = trial.measure()
+            before = psutil.cpu_times()
+            figures = trial.measure() | {"stolen": _stolen_since(before)}
             label = f"{scene.name} {round_number} {trial.variant} {trial.contender}"
             lab.clear(re.sub(r"\W+", "-", label))
             names = {"round": round_number, "variant": trial.variant, "contender": trial.contender}
