@@ -51,8 +51,8 @@ CREATE OR REPLACE VIEW pgthrottle._overview WITH (security_barrier) AS
         CASE WHEN s.state = 'paused' THEN 'paused; pgthrottle.resume() lets it go on'
             WHEN s.state = 'running' OR (r).state = 'interrupted' THEN (r).reason END AS reason,
         CASE WHEN s.state = 'done' OR (r).state = 'done' THEN 100
-            ELSE round(least(99.9, 100.0 * (r).rows_read / greatest((r).rows_expected, 1)), 1) + 0
-                * (r).rows_expected END::float8 AS percent,
+            WHEN (r).rows_expected IS NOT NULL
+            THEN round(least(99.9, 100.0 * (r).rows_read / greatest((r).rows_expected, 1)), 1) END::float8 AS percent,
         CASE WHEN s.state = 'running' AND (r).rows_per_second > 0 AND (r).rows_expected >= (r).rows_read
             THEN round(least(((r).rows_expected - (r).rows_read) / (r).rows_per_second, 1e9)) * interval '1 s'
             END AS eta,

@@ -11,8 +11,8 @@ from running_support import SLOW, Job, column, every_kind, fails
 from support import background, scalar, status, wait_for
 
 NEVER = "schedule => '0 0 30 2 *'"
-# Keeps pg_cron's own ticks out of a test: in libpq mode it cannot connect to this folder.
-NO_TICKS = {"cron.host": "/nonexistent"}
+# Keeps pg_cron's own ticks out of a test.
+NO_TICKS = {"cron.max_running_jobs": "0"}
 
 
 @pytest.fixture
@@ -177,6 +177,24 @@ def test_no_entry_is_left_behind(quiet):
     admin.execute("GRANT USAGE ON SCHEMA cron TO app")
     pgthrottle.uninstall(db, force=True)
     assert entries(db) == ["mine"]
+
+
+def test_a_granted_role_schedules_its_own_job(quiet):
+    db = quiet()
+    quiet("postgres").execute("""
+        CREATE ROLE etl LOGIN; CREATE SCHEMA AUTHORIZATION etl; GRANT USAGE ON SCHEMA cron TO etl
+    """)
+    pgthrottle.install(db, grant=["etl"])
+    job = Job(quiet("etl"), "delete")
+    job.name = "delete:etl.t"
+    job.run(NEVER)
+    db.execute("CALL pgthrottle.tick(%s, starts => true)", [job.name])
+    assert job.written() == 0
+    tick(job, starts=True)
+    tick_until_done(job)
+    job.check_done_once()
+    with pytest.raises(Error, match="other roles have scheduled jobs"):
+        pgthrottle.uninstall(db, force=True)
 
 
 def outcomes(conn, name):
