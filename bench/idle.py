@@ -211,7 +211,13 @@ SCENES = [
             for label, ours, theirs in _against_statement("wal_mb")
         ],
     ),
-    Scene("checkpoint", "Idle, 2% changed, just after a checkpoint", _after_checkpoint, COLUMNS),
+    Scene(
+        "checkpoint",
+        "Idle, 2% changed, just after a checkpoint",
+        _after_checkpoint,
+        COLUMNS,
+        rounds=1,
+    ),
     _change_scene("update", workloads.update, "update of every row"),
     _change_scene("delete", workloads.delete, "delete of every second row"),
     Scene(

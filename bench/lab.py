@@ -125,11 +125,13 @@ class Lab:
         """Time jobs to their end, or for `window` seconds, under `rate` live transactions a second.
 
         `count` says afterwards how many rows they did, unless a job gave the figure `rows`.
+        Capacity drifts, so a full window is preceded by half a one of the same traffic alone.
         """
+        lead = self.window / 2 if window and window >= self.window else 0
         with ExitStack() as stack:
             if rate:
                 live = stack.enter_context(self.traffic(rate))
-                time.sleep(WARM_UP)
+                time.sleep(WARM_UP + lead)
             with self.running(*jobs) as run:
                 run.wait(window)
         figures = {"rows": count(), **run.figures}
@@ -140,11 +142,14 @@ class Lab:
         if rate:
             figures |= asdict(traffic.latency(live.requests, run.started, run.ended))
             figures["live_tps"] = rate
+            if lead:
+                before = traffic.latency(live.requests, run.started - lead, run.started)
+                figures |= {"p50_before": before.p50, "p90_before": before.p90}
         return figures
 
     def no_job(self, rate: float) -> Figures:
         """Live latency with nothing else running."""
-        figures = self.measure(_rest, count=int, window=self.window, rate=rate)
+        figures = self.measure(_rest, count=int, window=self.window / 2, rate=rate)
         return {key: figures[key] for key in ("p50", "p90", "p99", "live_tps")}
 
     def chunks(self) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 
@@ -13,21 +13,27 @@ from bench.model import Figures, Ref, Scene, Target, Trial
 from bench.tables import Data
 from pgthrottle import traffic
 
-COLUMNS = {**workloads.SPEED, **workloads.LATENCY, "live_tps": "live tps"}
+COLUMNS = {
+    **workloads.SPEED,
+    **workloads.LATENCY,
+    "p50_before": "p50 just before",
+    "p90_before": "p90 just before",
+    "live_tps": "live tps",
+}
 CHANGES = {"update": workloads.update, "delete": workloads.delete}
 
 
 def protection(
     variant: str, contender: str, label: str, limits: Mapping[str, float]
 ) -> list[Target]:
-    """Limits on percentiles of live latency, as multiples of those of the contender `none`."""
+    """Limits on percentiles of live latency, as multiples of those just before the job."""
     return [
         Target(
             f"live {key} / that with no job ({label})",
             Ref(variant, contender, key),
             "<=",
             limit,
-            over=Ref(variant, "none", key),
+            over=Ref(variant, contender, f"{key}_before"),
         )
         for key, limit in limits.items()
     ]
@@ -40,19 +46,27 @@ def _steady(percent: int, limits: Mapping[str, float], least_speed: float) -> Sc
     def trials(lab: Lab) -> Iterator[Trial]:
         rate = lab.capacity() * percent / 100
         upsert = partial(workloads.long_upsert, lab)
+
+        def judged(measure: Callable[[float, float], Figures]) -> Figures:
+            if percent < 50:
+                return measure(lab.window, rate)
+            # Near saturation, a small drift in capacity changes latency more than a job does.
+            return measure(lab.window * 4 / 3, lab.capacity() * percent / 100)
+
         yield Trial(busy, "none", partial(lab.no_job, rate), baseline=True)
         for name in contenders.UPSERTS:
-            # No backlog builds up at a light load, so those with no target need less time.
-            window = lab.window / 2 if percent < 50 and name != "automatic" else lab.window
-            yield Trial(busy, name, partial(upsert, name, window, rate))
+            if name == "automatic":
+                yield Trial(busy, name, partial(judged, partial(upsert, name)))
+            else:
+                yield Trial(busy, name, partial(upsert, name, lab.window / 2, rate))
         if percent == 75:
-            unindexed = partial(upsert, "automatic", lab.window, rate, indexed=False)
-            yield Trial(busy, "automatic-unindexed", unindexed)
-        yield Trial(busy, "load", partial(load.staging, lab, lab.window, rate))
+            unindexed = partial(upsert, "automatic", indexed=False)
+            yield Trial(busy, "automatic-unindexed", partial(judged, unindexed))
+        yield Trial(busy, "load", partial(judged, partial(load.staging, lab)))
         yield Trial("idle", "automatic", partial(upsert, "automatic", lab.window / 2))
         for kind, workload in CHANGES.items():
             measure = partial(workload, lab, "automatic")
-            yield Trial(busy, f"automatic-{kind}", partial(measure, lab.window, rate))
+            yield Trial(busy, f"automatic-{kind}", partial(judged, measure))
             yield Trial("idle", f"automatic-{kind}", partial(measure, lab.window / 2))
 
     targets = []

@@ -21,7 +21,7 @@ RETURNS float8 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     normal float8 := least(m.at_rest, m.at_work) * (1 - least(1, greatest(0, (m.late - 0.08) / 0.17)));
 BEGIN
-    RETURN (coalesce(m.at_work, 0) - normal) / (4.5 + 0.15 * normal);
+    RETURN (coalesce(m.at_work, 0) - normal) / (4 + 0.15 * normal);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._see_work(m pgthrottle._model, sessions float8, blocking boolean, elapsed_ms float8)
@@ -35,8 +35,10 @@ BEGIN
         ELSE least(m.clear_ms + elapsed_ms, CASE WHEN m.alone_ms < 1000 THEN 10600 ELSE 10000 END) END;
     -- What is normal fades unless sleep confirms it, so the job is made to look again.
     m.at_rest := pgthrottle._smooth(m.at_rest, 0, elapsed_ms, 20000);
-    wanted := least(5, 10 * greatest(pgthrottle._pressure(m) - 1, 0));
-    m.rest_ratio := pgthrottle._smooth(m.rest_ratio, wanted, elapsed_ms, CASE WHEN wanted > m.rest_ratio THEN 100 ELSE 300 END);
+    wanted := least(8, 20 * greatest(pgthrottle._pressure(m) - 1, 0));
+    -- A resting job takes few samples, and a quiet one is most likely luck, until the queue is gone.
+    m.rest_ratio := pgthrottle._smooth(m.rest_ratio, wanted, elapsed_ms,
+        CASE WHEN wanted > m.rest_ratio OR pgthrottle._pressure(m) < 0.6 THEN 120 ELSE 600 END);
     IF m.rest_ratio < 0.05 THEN
         m.rest_ratio := 0;
     END IF;
@@ -61,7 +63,7 @@ CREATE OR REPLACE FUNCTION pgthrottle._goal_ms(m pgthrottle._model, target_ms fl
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
     SELECT greatest(2.5 * m.fixed_ms, least(target_ms / 2,
         CASE WHEN pgthrottle._contended(m) THEN 7
-            WHEN m.alone_ms < 2000 THEN least(12 + (m.clear_ms - 10000) / 25, 36 - 16 * least(m.rest_ratio, 1))
+            WHEN m.alone_ms < 2000 THEN least(12 + (m.clear_ms - 10000) / 25, 36 - 20 * least(m.rest_ratio, 1))
             ELSE 80 END))
 $$;
 
