@@ -69,7 +69,7 @@ def staging(lab: Lab, window: float, rate: float | None = None) -> Figures:
         return rows or tables.count(lab, target)
 
     with _csv(lab, Data(lab.rows(workloads.LONG // 2))) as path:
-        return lab.measure(job, count=staged, rate=rate)
+        return lab.measure(job, count=staged, window=2 * window, rate=rate)
 
 
 def _speed(lab: Lab) -> Iterator[Trial]:
