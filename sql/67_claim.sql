@@ -45,8 +45,8 @@ CREATE OR REPLACE FUNCTION pgthrottle._differences(saved jsonb, given jsonb, amo
 RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT string_agg(format('%s was %s, and is now %s', k, coalesce((saved -> k)::text, 'not given'),
         coalesce((given -> k)::text, 'not given')), '; ' ORDER BY k)
-    FROM jsonb_object_keys(saved || given) k WHERE saved -> k IS DISTINCT
-    FROM given -> k AND coalesce(k = ANY (among), true)
+    FROM jsonb_object_keys(saved || given) k
+    WHERE saved -> k IS DISTINCT FROM given -> k AND coalesce(k = ANY (among), true)
 $$;
 
 -- Whether the job's last run is one to go on with.

@@ -1,0 +1,91 @@
+-- Between two chunks: accounting for the last one, and waiting for the next.
+
+-- Records the chunk that has just been committed, and lets the controller set the sleep.
+CREATE OR REPLACE FUNCTION pgthrottle._account(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    now timestamptz := clock_timestamp();
+    work_ms float8 := r.chunk_ms;
+    since_ms float8 := pgthrottle._ms(now - r.rate_at);
+    verdict record;
+    n pgthrottle._run;
+    wait_ms float8;
+BEGIN
+    verdict := pgthrottle._pace_chunk(r, work_ms);
+    r := verdict.runner;
+    r := pgthrottle._apply_caps(r, work_ms);
+    wait_ms := CASE WHEN (r.wait).cause IN ('rows', 'wal')
+        THEN greatest(pgthrottle._ms((r.wait).until - now) - verdict.sleep_ms, 0) ELSE 0 END;
+    n := r.run;
+    n.chunks := n.chunks + 1;
+    n.reason := (r.wait).reason;
+    IF since_ms >= 1000 THEN
+        n.rows_per_second := (n.rows_read - r.rate_rows) * 1000 / since_ms;
+        n.rows_per_second := (n.rows_per_second + coalesce(nullif((r.run).rows_per_second, 0), n.rows_per_second)) / 2;
+        r.rate_at := now;
+        r.rate_rows := n.rows_read;
+    END IF;
+    IF r.held_ms <= verdict.sleep_ms + wait_ms THEN
+        r.held := r.wait;
+    END IF;
+    INSERT INTO pgthrottle._my_chunk (job_id, run, chunk, at, phase, rows_read, chunk_size, work_ms,
+        observed_ms, ema_ms, target_ms, sleep_ms, wait_ms, cause, reason, total_rows, total_slept_ms)
+    VALUES (n.job_id, n.run, n.chunks, now, r.chunk_phase, r.chunk_rows, n.chunk_size, work_ms,
+        verdict.observed_ms, n.ema_ms, n.target_ms, verdict.sleep_ms, wait_ms + r.held_ms,
+        (r.held).cause, (r.held).reason, n.rows_read, n.slept_ms + verdict.sleep_ms + wait_ms);
+    IF n.chunks > 5000 AND n.chunks % 250 = 0 THEN
+        PERFORM pgthrottle._thin_chunks(n);
+    END IF;
+    r.run := n;
+    r.unmeasured := false;
+    r.chunk_ms := 0;
+    r.held_ms := 0;
+    RETURN r;
+END $$;
+
+-- Sleeps one slice. pg_sleep holds a snapshot, so slices are short, with a COMMIT after each.
+CREATE OR REPLACE FUNCTION pgthrottle._rest(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+DECLARE
+    started timestamptz := clock_timestamp();
+    asked_ms float8 := least(pgthrottle._slice_ms(r.wait), pgthrottle._ms((r.wait).until - started),
+        greatest(coalesce(pgthrottle._ms(least(r.deadline, r.timeout_at) - started), 'Infinity'), 5));
+    ms float8;
+BEGIN
+    started := clock_timestamp();
+    PERFORM pg_sleep(asked_ms / 1000);
+    ms := pgthrottle._ms(clock_timestamp() - started);
+    IF (r.wait).cause <> 'pause' THEN
+        r.run.slept_ms := (r.run).slept_ms + ms;
+    END IF;
+    IF (r.wait).cause IN ('lock', 'lag', 'pause') THEN
+        r.held := r.wait;
+        r.held_ms := r.held_ms + ms;
+    END IF;
+    r.pacing := pgthrottle._observe_rest(r.pacing, asked_ms, ms);
+    RETURN r;
+END $$;
+
+-- Shows why the job waits, without a write for every slice.
+CREATE OR REPLACE FUNCTION pgthrottle._publish_wait(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    IF (r.wait).reason IS DISTINCT FROM (r.run).reason
+        AND ((r.wait).cause IS DISTINCT FROM 'lag' OR (r.run).reason IS NULL
+            OR clock_timestamp() > r.saved_at + interval '500 ms') THEN
+        PERFORM set_config('synchronous_commit', 'off', true);
+        r.run.reason := (r.wait).reason;
+        r := pgthrottle._save(r);
+    END IF;
+    RETURN r;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._pause(r pgthrottle._runner)
+RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
+BEGIN
+    IF (r.wait).cause IS DISTINCT FROM 'pause' THEN
+        r.noticed_at := '-infinity';
+    END IF;
+    r.wait := ROW('pause', 'paused; pgthrottle.resume() lets it go on', clock_timestamp() + interval '100 ms');
+    RETURN pgthrottle._publish_wait(r);
+END $$;
