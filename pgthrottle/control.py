@@ -5,7 +5,7 @@ from typing import Unpack
 
 from pgthrottle.database import Connection, query, session, value
 from pgthrottle.options import PacingOptions, check_options, invocation
-from pgthrottle.status import Status, status
+from pgthrottle.status import Status, find, status
 
 
 def pause(conn: Connection, job: str, *, owner: str | None = None) -> Status:
@@ -61,4 +61,5 @@ def forget(conn: Connection, job: str) -> None:
 def _steer(conn: Connection, function: str, job: str, owner: str | None = None) -> Status:
     with session(conn):
         query(conn, *invocation("SELECT", function, [job], {"owner": owner}))
-        return status(conn, job, owner=owner)
+        dry = None if owner or find(conn, job) else find(conn, job, dry_run=True)
+        return dry or status(conn, job, owner=owner)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeAlias, Unpack
 
@@ -153,6 +153,8 @@ class _Runner:
             if begun:
                 if now is None:
                     raise no_such_job(self.job)
+                if now.state == "paused" and now.phase == "done" and now.finished_at:
+                    return replace(now, state="done")  # the pause holds only its schedule
                 if _is_over(now) or left < 0.001:
                     return now
                 procedure, arguments, options = "run", [self.job], {"resume_only": True}

@@ -18,6 +18,14 @@ BEGIN
     RAISE USING ERRCODE = code, MESSAGE = message;
 END $$;
 
+-- The same, but STABLE, so that a subquery that calls it is merged into its statement and converts
+-- only the values that are used. The value keeps the planner from trying the call out.
+CREATE OR REPLACE FUNCTION pgthrottle._bad_value(value anyelement, code text, message text)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RAISE USING ERRCODE = code, MESSAGE = message, DATATYPE = pg_catalog.pg_typeof(value);
+END $$;
+
 CREATE OR REPLACE FUNCTION pgthrottle._names(names text[])
 RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT string_agg(quote_ident(n), ', ' ORDER BY i) FROM unnest(names) WITH ORDINALITY AS u(n, i)

@@ -34,6 +34,17 @@ BEGIN
     RETURN r;
 END $$;
 
+-- Planning is one transaction, and long enough to build a queue on a busy server. It stops between
+-- its parts to let that drain.
+CREATE OR REPLACE FUNCTION pgthrottle._breathe(o pgthrottle._options, timeout_at timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF o.pacing IS DISTINCT FROM 'classic' AND coalesce(timeout_at > clock_timestamp() + interval '2 s', true)
+        AND (pgthrottle._in_flight(NULL)).sessions > 4 THEN
+        PERFORM pg_sleep(least(o.max_sleep_ms, 80) / 1000);
+    END IF;
+END $$;
+
 -- A sleep for the sake of live traffic is cut finer, since each slice ends with a sample.
 CREATE OR REPLACE FUNCTION pgthrottle._slice_ms(w pgthrottle._wait)
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN w.cause = 'load' THEN 19.5 ELSE 100 END::float8 $$;

@@ -43,6 +43,24 @@ END $$;
 CREATE OR REPLACE FUNCTION pgthrottle._kind(rel oid)
 RETURNS text LANGUAGE sql STABLE AS $$ SELECT relkind::text FROM pg_class WHERE oid = rel $$;
 
+-- Whether a view is defined on a table, directly or through other views.
+CREATE OR REPLACE FUNCTION pgthrottle._reads(source regclass, rel regclass)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE used(oid) AS (
+        SELECT source::oid
+        UNION
+        SELECT d.refobjid FROM used
+        JOIN pg_rewrite w ON w.ev_class = used.oid AND pgthrottle._kind(used.oid) = 'v'
+        JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = w.oid
+            AND d.refclassid = 'pg_class'::regclass)
+    SELECT bool_or(pgthrottle._tree(oid) && pgthrottle._tree(rel)) FROM used
+$$;
+
+CREATE OR REPLACE FUNCTION pgthrottle._is_unlogged(rel regclass)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT bool_or(relpersistence = 'u') FROM pg_class WHERE oid = ANY (pgthrottle._tree(rel))
+$$;
+
 -- Indexes do not reach across plain inheritance.
 CREATE OR REPLACE FUNCTION pgthrottle._has_heirs(rel oid)
 RETURNS boolean LANGUAGE sql STABLE AS $$

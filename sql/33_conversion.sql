@@ -64,7 +64,7 @@ BEGIN
         loose := CASE WHEN element IN ('bit'::regtype, 'varbit'::regtype) THEN 'pg_catalog._varbit'
             ELSE 'pg_catalog._bpchar' END;
         RETURN format('CASE WHEN %1$s::%2$s OPERATOR(pg_catalog.<>) %1$s::%3$s::%2$s THEN '
-            '(CASE WHEN pgthrottle._bad_row(%4$L, %5$L) THEN %1$s::%3$s END) ELSE %1$s::%3$s END',
+            '(CASE WHEN pgthrottle._bad_value(%1$s, %4$L, %5$L) THEN %1$s::%3$s END) ELSE %1$s::%3$s END',
             value, loose, exact, CASE WHEN element = 'bit'::regtype THEN '22026' ELSE '22001' END,
             'value does not fit type ' || exact);
     END IF;

@@ -33,14 +33,6 @@ RETURNS text LANGUAGE sql STABLE AS $$
     SELECT string_agg(format('%s AS pgthrottle_k%s', expression, n), ', ' ORDER BY n) FROM pgthrottle._key_parts(index)
 $$;
 
--- As _bad_row, but STABLE, so that `v` is merged into its statement and converts only the values
--- that are used. The address keeps the planner from trying the call out.
-CREATE OR REPLACE FUNCTION pgthrottle._keyless(address tid, code text, message text)
-RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RAISE USING ERRCODE = code, MESSAGE = message, CONSTRAINT = address;
-END $$;
-
 -- One chunk of the source as `v`. pgthrottle_fault is NULL, or raises an error for a row that has
 -- no usable key.
 CREATE OR REPLACE FUNCTION pgthrottle._keyed_rows(
@@ -48,9 +40,9 @@ CREATE OR REPLACE FUNCTION pgthrottle._keyed_rows(
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format(
         '(SELECT v.*, %s, CASE
-              WHEN pgthrottle_problem IS NOT NULL THEN pgthrottle._keyless(pgthrottle_tid, ''22P04'', pgthrottle_problem)
-              WHEN NOT (%s) THEN pgthrottle._keyless(pgthrottle_tid, ''23502'', %L)
-              WHEN (%s) IS NOT TRUE THEN pgthrottle._keyless(pgthrottle_tid, ''23514'', %L) END AS pgthrottle_fault
+              WHEN pgthrottle_problem IS NOT NULL THEN pgthrottle._bad_value(pgthrottle_tid, ''22P04'', pgthrottle_problem)
+              WHEN NOT (%s) THEN pgthrottle._bad_value(pgthrottle_tid, ''23502'', %L)
+              WHEN (%s) IS NOT TRUE THEN pgthrottle._bad_value(pgthrottle_tid, ''23514'', %L) END AS pgthrottle_fault
           FROM (SELECT s.ctid AS pgthrottle_tid, s.tableoid AS pgthrottle_rel, %s::text AS pgthrottle_problem, %s
                 FROM %s s WHERE %s) v) v',
         pgthrottle._key_aliases(index), pgthrottle._has_key(target, index),

@@ -180,16 +180,28 @@ BEGIN
     RETURN p;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgthrottle._plan_missing(p pgthrottle._plan, target regclass, index regclass, key text[])
+CREATE OR REPLACE FUNCTION pgthrottle._plan_missing(
+    p pgthrottle._plan, source regclass, target regclass, index regclass, key text[])
 RETURNS pgthrottle._plan LANGUAGE plpgsql AS $$
+DECLARE
+    w pgthrottle._walk := p.walk;
+    absent text := 'true';
 BEGIN
+    -- A source with an index may be in use while rows are deleted, so each key is looked up again.
+    IF w.columns IS NOT NULL THEN
+        absent := format('NOT EXISTS (SELECT FROM (SELECT %1$s FROM %2$s s WHERE %3$s) s '
+            'WHERE %4$s = v.pgthrottle_hash OFFSET 0)', pgthrottle._values_of(source, target, key), p.reader,
+            (SELECT string_agg(format('s.%1$s OPERATOR(%2$s.=) v.%1$s', name, operators), ' AND ')
+             FROM unnest(w.columns, w.operators) u(name, operators)),
+            pgthrottle._key_hash(index));
+    END IF;
     p.find_missing := format(
         'SELECT pg_catalog.array_agg(t.pgthrottle_tid), pg_catalog.array_agg(t.pgthrottle_rel)
-         FROM (SELECT %s FROM (SELECT %s FROM pg_catalog.unnest($3) k) v) v, %s',
-        pgthrottle._key_aliases(index),
+         FROM (SELECT v.*, %s, %s AS pgthrottle_hash FROM (SELECT %s FROM pg_catalog.unnest($3) k) v) v, %s WHERE %s',
+        pgthrottle._key_aliases(index), pgthrottle._key_hash(index),
         (SELECT string_agg(format('(k::text[])[%s]::%s%s AS %I', array_position(key, name), pgthrottle._type_name(base),
             pgthrottle._collate(collation_oid), name), ', ') FROM pgthrottle._columns(target) WHERE name = ANY (key)),
-        pgthrottle._lookup(target, index, '{}'));
+        pgthrottle._lookup(target, index, '{}'), absent);
     p.delete_missing := format('DELETE FROM %s t USING %s WHERE %s', pgthrottle._qualified(target),
         pgthrottle._addresses(), pgthrottle._is_at('t', 'a.tid', 'a.rel'));
     IF pgthrottle._intercepts(target, 'delete') AND has_any_column_privilege(target, 'UPDATE') THEN
@@ -263,10 +275,9 @@ DECLARE
     source_index regclass;
     p pgthrottle._plan;
 BEGIN
+    PERFORM pgthrottle._breathe(r.options, r.timeout_at);
     SELECT * INTO m FROM pgthrottle._vet_upsert(r, source, target);
-    IF deletes THEN
-        p := pgthrottle._plan_missing(p, target, m.key_index, m.key);
-    END IF;
+    PERFORM pgthrottle._breathe(r.options, r.timeout_at);
     IF pgthrottle._is_stored(source) THEN
         source_index := pgthrottle._source_index(source, m.key_index);
         p.reader := format('(SELECT ctid, tableoid, * FROM %s)', d.source);
@@ -275,11 +286,16 @@ BEGIN
     ELSE
         p := pgthrottle._plan_copy(p, (r.run).job_id, source);
     END IF;
+    IF deletes THEN
+        p := pgthrottle._plan_missing(p, source, target, m.key_index, m.key);
+    END IF;
     IF deletes OR source_index IS NULL THEN
         p := pgthrottle._plan_preparation(p, d, m.key_index, m.key, m.key || m.columns);
     END IF;
+    PERFORM pgthrottle._breathe(r.options, r.timeout_at);
     p := pgthrottle._plan_repeats(p, d, m.key_index, m.key, m.key || m.columns);
     p := pgthrottle._plan_writes(p, d, m.key_index, m.key || m.columns, m.changeable);
+    PERFORM pgthrottle._breathe(r.options, r.timeout_at);
     p.phases := array_remove(ARRAY[CASE WHEN p.copy IS NOT NULL THEN 'copying' END,
         CASE WHEN deletes THEN 'listing' END,
         CASE WHEN deletes OR source_index IS NULL THEN 'scanning' END,

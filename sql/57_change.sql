@@ -128,6 +128,7 @@ DECLARE
         pgthrottle._fragment('filter', coalesce(d.filter, 'true')));
     p pgthrottle._plan;
 BEGIN
+    PERFORM pgthrottle._breathe(r.options, r.timeout_at);
     PERFORM pgthrottle._check_writable(target);
     PERFORM pgthrottle._check_grants(pgthrottle._lacks('SELECT', target),
         CASE WHEN d.kind = 'delete' THEN pgthrottle._lacks('DELETE', target) END);

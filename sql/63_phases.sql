@@ -87,6 +87,12 @@ END $$;
 CREATE OR REPLACE FUNCTION pgthrottle._start_again(r pgthrottle._runner, why text, pass int DEFAULT 1)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 BEGIN
+    IF (r.run).inserted + (r.run).updated > 0
+        AND pgthrottle._reads((r.definition).source::regclass, (r.definition).target::regclass) THEN
+        PERFORM pgthrottle._raise('TH009', format('job %s cannot go on, as %s', r.job, why),
+            'Pass restart => true if applying the view to those rows again does no harm.',
+            format('%s reads the target, where the run has already written rows.', (r.definition).source));
+    END IF;
     RAISE NOTICE USING MESSAGE = format('%s: starting again, as %s', r.job, why);
     IF (r.run).rows_read > 0 THEN
         r.run.state := 'interrupted';
@@ -121,7 +127,7 @@ BEGIN
     IF pgthrottle._source_changed(r) THEN
         IF p.pass < 3 AND NOT r.dry THEN
             RETURN pgthrottle._start_again(r, d.source || ' has changed', p.pass + 1);
-        ELSIF d.missing = 'delete' AND (r.plan).walk.columns IS NULL THEN
+        ELSIF d.missing = 'delete' AND (r.plan).walk.columns IS NULL AND (r.plan).copy IS NULL THEN
             r := pgthrottle._object(r, 'TH202',
                 format('%s keeps changing, so the rows missing from it are not known', d.source),
                 'Call again when it is at rest, or give it a unique index on the key.',

@@ -36,7 +36,7 @@ DECLARE
     doubtful boolean := blocks <= 64 OR p.activity <> pgthrottle._activity(walked);
 BEGIN
     IF crashed AND blocks = 0 AND (r.plan).copy IS NULL AND p.source_bound IS NOT NULL
-        AND EXISTS (SELECT FROM pg_class WHERE oid = ANY (pgthrottle._tree(walked)) AND relpersistence = 'u') THEN
+        AND pgthrottle._is_unlogged(walked) THEN
         PERFORM pgthrottle._raise('TH003', format('%s is unlogged, and a crash has emptied it', (r.definition).source),
             'Fill it again and repeat the call.');
     ELSIF p.signature <> (r.plan).signature THEN
@@ -45,10 +45,13 @@ BEGIN
         RETURN pgthrottle._start_again(r, (r.definition).source || ' has been replaced or rewritten');
     ELSIF crashed AND ((r.plan).copy IS NOT NULL OR phase IN ('listing', 'scanning', 'sorting')) THEN
         RETURN pgthrottle._start_again(r, 'a crash has undone its preparation');
+    ELSIF crashed AND pgthrottle._is_unlogged((r.definition).target::regclass) THEN
+        RETURN pgthrottle._start_again(r, 'a crash has emptied ' || (r.definition).target);
     ELSIF crashed THEN
         INSERT INTO pgthrottle._my_hashes (job_id, bucket) VALUES ((r.run).job_id, -1);
     END IF;
-    r.progress.resumed := true;
+    -- A view of the target has changed by the run's own writes, so the run keeps to its copy.
+    r.progress.resumed := NOT pgthrottle._reads((r.definition).source::regclass, (r.definition).target::regclass);
     -- Only twice, or a check that is longer than a CALL would never end on a source in constant use.
     IF phase = 'checking' AND doubtful AND coalesce(p.rechecks, 0) < 2 THEN
         r.progress.rechecks := coalesce(p.rechecks, 0) + 1;

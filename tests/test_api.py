@@ -198,3 +198,10 @@ def test_check_finds_failed_stuck_and_overdue_jobs(db):
     assert kinds("held", stuck_after="1ms") == {"held": "stuck"}
     with pytest.raises(pgthrottle.Refused, match="max_age"):
         kinds(max_age="-1h")
+
+
+def test_a_dry_run_can_be_cancelled(db, connect):
+    running = in_thread(pgthrottle.upsert, connect(), "s", "t", dry_run=True, **SLOW)
+    wait_for(lambda: scalar(db, "SELECT rows_read FROM pgthrottle.dry_runs"))
+    assert pgthrottle.cancel(db, JOB).job == JOB
+    assert isinstance(running.exception(30), pgthrottle.Cancelled)

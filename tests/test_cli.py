@@ -19,7 +19,6 @@ from client_support import (
     make_tables,
     under_way,
 )
-from test_faults import pooled  # noqa: F401
 
 import pgthrottle
 from support import scalar, status, wait_for

@@ -133,6 +133,18 @@ def test_max_runtime_confines_a_job_to_its_window(quiet):
     assert tick(job, starts=True)["rows_read"] == 40
 
 
+def test_python_finishes_a_run_whose_schedule_is_paused_as_it_ends(quiet):
+    job = Job(quiet(), "delete")
+    job.run(NEVER)
+    job.conn.execute(f"""
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM pgthrottle.pause('{job.name}'); RETURN NULL; END $$;
+        CREATE TRIGGER hold AFTER UPDATE ON pgthrottle._run FOR EACH ROW
+            WHEN (NEW.state = 'done') EXECUTE FUNCTION hold()""")
+    assert pgthrottle.run(job.conn, job.name).state == "done"
+    assert job.status()["state"] == "paused"
+
+
 def test_a_tick_leaves_a_paused_running_or_cancelled_job_alone(quiet):
     job = Job(quiet(), "delete")
     job.run(NEVER)
@@ -239,7 +251,11 @@ def check_everything(job):
         assert status(db, name)["error_code"] == "TH201"
     wait_for(lambda: status(db, "update:public.once")["schedule"] is None)
     assert column(db, "SELECT DISTINCT n FROM once") == [2]
-    assert "failed" not in dict(outcomes(db, "public.once"))
+    # pg_cron may notice that the entries are gone before it notices that their ticks have ended.
+    assert {why for state, why in outcomes(db, "public.once") if state == "failed"} <= {
+        "job canceled"
+    }
+    assert status(db, "update:public.once")["state"] == "done"
 
 
 def test_real_ticks(cron_server):

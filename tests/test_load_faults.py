@@ -7,7 +7,6 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-from test_faults import pooled  # noqa: F401
 
 import pgthrottle
 from pgthrottle import AlreadyRunning, Cancelled, Refused, load, load_staging
@@ -161,7 +160,7 @@ def test_the_same_command_finishes_after_a_kill_in_the_upsert(db, cli, half_pipe
     assert_loaded(db)
 
 
-def test_through_pgbouncer(db, pooled, path, monkeypatch):  # noqa: F811
+def test_through_pgbouncer(db, pooled, path, monkeypatch):
     monkeypatch.setattr(load_staging, "GRACE", 0.2)
     stop_in_upsert(pooled(), path)
     running = in_thread(load, pooled(), path, "t", **SLOW)

@@ -65,5 +65,5 @@ def test_one_set_of_constants_suits_any_simulated_server(db, cores, commit_ms):
     assert idle["duty"] == 1
     assert light["duty"] > 0.7
     assert light["slowdown"] < 1.5
-    assert 0.1 < overloaded["duty"] < 0.25
+    assert 0.08 < overloaded["duty"] < 0.2
     assert overloaded["swing"] < 0.1
