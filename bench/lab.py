@@ -125,9 +125,9 @@ class Lab:
         """Time jobs to their end, or for `window` seconds, under `rate` live transactions a second.
 
         `count` says afterwards how many rows they did, unless a job gave the figure `rows`.
-        Capacity drifts, so a full window is preceded by half a one of the same traffic alone.
+        Capacity drifts, so a full window is preceded by a stretch of the same traffic alone.
         """
-        lead = self.window / 2 if window and window >= self.window else 0
+        lead = min(window / 2, self.window) if window and window >= self.window else 0
         with ExitStack() as stack:
             if rate:
                 live = stack.enter_context(self.traffic(rate))

@@ -51,7 +51,7 @@ def _steady(percent: int, limits: Mapping[str, float], least_speed: float) -> Sc
             if percent < 50:
                 return measure(lab.window, rate)
             # Near saturation, a small drift in capacity changes latency more than a job does.
-            return measure(lab.window * 4 / 3, lab.capacity() * percent / 100)
+            return measure(lab.window * 8 / 3, lab.capacity() * percent / 100)
 
         yield Trial(busy, "none", partial(lab.no_job, rate), baseline=True)
         for name in contenders.UPSERTS:

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from pgthrottle.database import value
@@ -95,6 +95,7 @@ class Copier:
     on_progress: OnProgress | None = None
     deadline: float = float("inf")
     _goal: int = 0  # bytes in the next chunk
+    _charged: float = field(default_factory=time.thread_time)  # CPU time that chunks have counted
 
     def run(self) -> Status | None:
         """Stage the whole file, or return the status at which time ran out."""
@@ -183,10 +184,12 @@ class Copier:
         while self.staging.checkpoint != last.checkpoint:
             since: float | None = time.monotonic()
             try:
-                with self.throttle.chunk(rows):
+                with self.throttle.chunk(rows) as chunk:
                     since = None
+                    # Reading the file competes with live traffic if this is the server's machine.
+                    chunk.extra_ms = (time.thread_time() - self._charged) * 1000
                     self.staging.append(last.columns, data, last.checkpoint)
-                    since = time.monotonic()
+                    since, self._charged = time.monotonic(), time.thread_time()
             except Error as error:
                 if error.sqlstate != QUERY_CANCELED or since is None:
                     raise

@@ -16,9 +16,13 @@ from pgthrottle.options import LoopOptions, check_options, invocation
 
 @dataclass
 class Chunk:
-    """One piece of work. Set `rows` for the rate in `status` and for `max_rows_per_second`."""
+    """One piece of work. Set `rows` for the rate in `status` and for `max_rows_per_second`.
+
+    `extra_ms` is work that was done for it outside the block, and counts towards its time.
+    """
 
     rows: int | None = None
+    extra_ms: float = 0.0
 
 
 class Throttle:
@@ -55,7 +59,7 @@ class Throttle:
             raise
         # A cursor's rowcount is -1 where the statement has none.
         rows = chunk.rows if chunk.rows is None or chunk.rows >= 0 else None
-        self._pace(rows=rows, work_ms=(time.perf_counter() - started) * 1000)
+        self._pace(rows=rows, work_ms=(time.perf_counter() - started) * 1000 + chunk.extra_ms)
 
     def finish(self) -> None:
         """Mark the loop done. A later chunk begins a new run."""

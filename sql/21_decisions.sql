@@ -72,11 +72,16 @@ CREATE OR REPLACE FUNCTION pgthrottle._see_chunk(
     m pgthrottle._model, rows float8, writes float8, work_ms float8, goal_ms float8)
 RETURNS pgthrottle._model LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    room float8 := goal_ms / greatest(work_ms, 0.01);
+    fixed_ms float8 := least(m.fixed_ms, work_ms / 2, goal_ms / 2);
+    room float8 := (goal_ms - fixed_ms) / greatest(work_ms - fixed_ms, 0.01);
 BEGIN
+    -- Up to 40 ms of a CALL's first chunk go to filling the session's caches.
+    IF m.typical_ms IS NULL AND room < 1 THEN
+        room := least(1, (goal_ms + 40) / work_ms);
+    END IF;
     m.typical_ms := pgthrottle._smooth(m.typical_ms, work_ms, 1, 4);
     IF rows = 1 THEN
-        m.fixed_ms := pgthrottle._smooth(m.fixed_ms, greatest(least(work_ms, m.fixed_ms * 3), 0.1), 1, 1);
+        m.fixed_ms := pgthrottle._smooth(m.fixed_ms, greatest(least(work_ms, m.fixed_ms * 3), 0.1), 2, 1);
     END IF;
     IF writes >= 20 THEN
         m.write_ms := least(greatest(work_ms / writes, 1e-4), m.write_ms * 1.25);

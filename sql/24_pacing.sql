@@ -20,7 +20,7 @@ $$;
 -- Now and then a chunk has one row, to measure what a chunk costs whatever its size.
 CREATE OR REPLACE FUNCTION pgthrottle._learnt_size(m pgthrottle._model, chunks bigint)
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN chunks % CASE WHEN m.rest_ratio > 0 THEN 18 ELSE 36 END = 7 THEN 1 ELSE m.size END
+    SELECT CASE WHEN chunks % CASE WHEN m.rest_ratio > 0 THEN 18 ELSE 36 END = 4 THEN 1 ELSE m.size END
 $$;
 
 -- What was learnt before a CALL began says nothing about the load now.

@@ -97,7 +97,9 @@ RETURNS TABLE (oid oid, typmod int) LANGUAGE sql STABLE AS $$
     WITH RECURSIVE chain(oid, typmod, depth) AS (
         SELECT type, modifier, 0
         UNION ALL
-        SELECT typbasetype, typtypmod, depth + 1 FROM chain JOIN pg_type t USING (oid) WHERE typtype = 'd')
+        -- OFFSET 0 keeps this an index lookup: a join would read all of pg_type for each column.
+        SELECT typbasetype, typtypmod, depth + 1 FROM chain, LATERAL (
+            SELECT typbasetype, typtypmod FROM pg_type t WHERE t.oid = chain.oid AND typtype = 'd' OFFSET 0) t)
     SELECT oid, typmod FROM chain ORDER BY depth DESC LIMIT 1
 $$;
 

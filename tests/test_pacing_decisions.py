@@ -54,8 +54,16 @@ def test_a_slow_commit_lengthens_chunks_rather_than_emptying_them(db):
 
 @pytest.mark.parametrize(("rows", "ms", "size"), [(1000, 800, 100), (1000, 1, 6000), (3, 5, 1000)])
 def test_size_falls_at_once_grows_by_steps_and_ignores_a_short_chunk(db, rows, ms, size):
-    model = decide(db, f"pgthrottle._see_chunk(m, {rows}, 0, {ms}, 80)", size=1000)
-    assert model["size"] == pytest.approx(size)
+    model = decide(db, f"pgthrottle._see_chunk(m, {rows}, 0, {ms}, 80)", size=1000, typical_ms=80)
+    assert model["size"] == pytest.approx(size, rel=0.05)
+
+
+def test_a_first_chunk_may_be_somewhat_slow(db):
+    def size_after(ms):
+        return decide(db, f"pgthrottle._see_chunk(m, 100, 0, {ms}, 16)")["size"]
+
+    assert size_after(50) == 100
+    assert size_after(560) == pytest.approx(10)
 
 
 @pytest.mark.parametrize("cores", [2, 128])

@@ -40,6 +40,12 @@ def test_the_server_decides_the_sleep_from_the_time_in_the_block(db):
     assert slept == pytest.approx(150)
 
 
+def test_work_outside_the_block_can_be_counted(db):
+    with Throttle(db, "loop", pacing="classic", max_sleep_ms=0).chunk() as chunk:
+        chunk.extra_ms = 60_000
+    assert scalar(db, "SELECT observed_ms FROM pgthrottle.chunks") >= 60_000
+
+
 def test_a_failed_chunk_is_rolled_back_and_never_passes_for_committed(db, conn):
     throttle = Throttle(conn, "loop")
     with pytest.raises(ZeroDivisionError), throttle.chunk():
