@@ -71,7 +71,7 @@ class Lab:
         return self.admin.execute(query, params or None).fetchall()[0][0]
 
     def capacity(self) -> float:
-        return traffic.capacity(self.server, DATABASE, min(1.0, self.window))
+        return traffic.capacity(self.server, DATABASE, self.window)
 
     def traffic(self, rate: float, script: str = traffic.READ_AND_UPDATE) -> traffic.Traffic:
         return traffic.Traffic(self.server, DATABASE, rate, script=script, limit=60 + self.window)
@@ -147,10 +147,10 @@ class Lab:
                 figures |= {"p50_before": before.p50, "p90_before": before.p90}
         return figures
 
-    def no_job(self, rate: float) -> Figures:
+    def no_job(self, window: float, rate: float) -> Figures:
         """Live latency with nothing else running."""
-        figures = self.measure(_rest, count=int, window=self.window / 2, rate=rate)
-        return {key: figures[key] for key in ("p50", "p90", "p99", "live_tps")}
+        figures = self.measure(_rest, count=int, window=window, rate=rate)
+        return {key: value for key, value in figures.items() if key.startswith(("p", "live"))}
 
     def chunks(self) -> list[dict[str, Any]]:
         """pgthrottle.chunks for the jobs of this trial."""

@@ -48,17 +48,15 @@ def _steady(percent: int, limits: Mapping[str, float], least_speed: float) -> Sc
         upsert = partial(workloads.long_upsert, lab)
 
         def judged(measure: Callable[[float, float], Figures]) -> Figures:
-            if percent < 50:
-                return measure(lab.window, rate)
-            # Near saturation, a small drift in capacity changes latency more than a job does.
-            return measure(lab.window * 8 / 3, lab.capacity() * percent / 100)
+            # Near saturation, latency is noisier and needs longer to measure.
+            return measure(lab.window * (1 if percent < 50 else 8 / 3), rate)
 
-        yield Trial(busy, "none", partial(lab.no_job, rate), baseline=True)
+        yield Trial(busy, "none", partial(judged, lab.no_job), baseline=True)
         for name in contenders.UPSERTS:
             if name == "automatic":
                 yield Trial(busy, name, partial(judged, partial(upsert, name)))
             else:
-                yield Trial(busy, name, partial(upsert, name, lab.window / 2, rate))
+                yield Trial(busy, name, partial(upsert, name, lab.window * 0.8, rate))
         if percent == 75:
             unindexed = partial(upsert, "automatic", indexed=False)
             yield Trial(busy, "automatic-unindexed", partial(judged, unindexed))

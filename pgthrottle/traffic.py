@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -176,9 +177,11 @@ def _last_due(log: Path) -> float:
 
 
 def capacity(server: Server, dbname: str, seconds: float = 1.0) -> float:
-    """The transactions a second that the server does flat out, once its sessions are warm."""
+    """The transactions a second that the server sustains flat out, in its slowest 0.5 s."""
     with Traffic(server, dbname, None) as traffic:
-        time.sleep(seconds / 4)
+        time.sleep(min(seconds / 4, 0.25))  # until its sessions are warm
         start = time.time()
         time.sleep(seconds)
-    return max(1, sum(start <= r.due < start + seconds for r in traffic.requests)) / seconds
+    parts = max(1, round(2 * seconds))
+    done = Counter((r.due - start) // (seconds / parts) for r in traffic.requests)
+    return max(1, min(done[part] for part in range(parts))) * parts / seconds

@@ -63,7 +63,8 @@ CREATE OR REPLACE FUNCTION pgthrottle._goal_ms(m pgthrottle._model, target_ms fl
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
     SELECT greatest(2.5 * m.fixed_ms, least(target_ms / 2,
         CASE WHEN pgthrottle._contended(m) THEN 7
-            WHEN m.alone_ms < 2000 THEN least(12 + (m.clear_ms - 10000) / 25, 36 - 20 * least(m.rest_ratio, 1))
+            WHEN m.alone_ms < 2000 THEN least(12 + (m.clear_ms - 10000) / 25, 36,
+                greatest(36 - 20 * least(m.rest_ratio, 1), 4 * m.fixed_ms))
             ELSE 80 END))
 $$;
 

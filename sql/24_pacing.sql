@@ -45,8 +45,8 @@ BEGIN
     END IF;
 END $$;
 
--- A sleep for the sake of live traffic is cut finer, since each slice ends with a sample.
-CREATE OR REPLACE FUNCTION pgthrottle._slice_ms(w pgthrottle._wait)
+-- A sleep for the sake of live traffic takes samples more often.
+CREATE OR REPLACE FUNCTION pgthrottle._sample_ms(w pgthrottle._wait)
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN w.cause = 'load' THEN 19.5 ELSE 100 END::float8 $$;
 
 -- Called before the chunk commits, while the queue that it has caused is at its longest.
@@ -71,17 +71,29 @@ BEGIN
 END $$;
 
 -- pg_sleep rounds up to whole milliseconds. A very short sleep still shows the chunk's own queue.
-CREATE OR REPLACE FUNCTION pgthrottle._observe_rest(p pgthrottle._pacing, asked_ms float8, slept_ms float8)
+CREATE OR REPLACE FUNCTION pgthrottle._sleep_and_watch(p pgthrottle._pacing, until timestamptz, every_ms float8)
 RETURNS pgthrottle._pacing LANGUAGE plpgsql AS $$
 DECLARE
+    left_ms float8 := pgthrottle._ms(until - clock_timestamp());
+    asked_ms float8;
+    slept_ms float8;
+    since timestamptz;
     seen record;
 BEGIN
-    IF asked_ms >= 4 AND slept_ms >= asked_ms THEN
-        seen := pgthrottle._in_flight(p.census);
-        IF seen.jobs = 0 THEN
-            p.model := pgthrottle._see_rest(p.model, seen.sessions, greatest(slept_ms - ceil(asked_ms), 0), slept_ms);
+    WHILE left_ms > 0 LOOP
+        asked_ms := least(left_ms, every_ms);
+        since := clock_timestamp();
+        PERFORM pg_sleep(asked_ms / 1000);
+        slept_ms := pgthrottle._ms(clock_timestamp() - since);
+        IF asked_ms >= 4 AND slept_ms >= asked_ms THEN
+            seen := pgthrottle._in_flight(p.census);
+            IF seen.jobs = 0 THEN
+                p.model := pgthrottle._see_rest(p.model, seen.sessions, greatest(slept_ms - ceil(asked_ms), 0), slept_ms);
+            END IF;
         END IF;
-    END IF;
+        -- Counted down as well, in case the clock is set back.
+        left_ms := least(left_ms - asked_ms, pgthrottle._ms(until - clock_timestamp()));
+    END LOOP;
     RETURN p;
 END $$;
 

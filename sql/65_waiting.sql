@@ -48,12 +48,11 @@ CREATE OR REPLACE FUNCTION pgthrottle._rest(r pgthrottle._runner)
 RETURNS pgthrottle._runner LANGUAGE plpgsql AS $$
 DECLARE
     started timestamptz := clock_timestamp();
-    asked_ms float8 := least(pgthrottle._slice_ms(r.wait), pgthrottle._ms((r.wait).until - started),
-        greatest(coalesce(pgthrottle._ms(least(r.deadline, r.timeout_at) - started), 'Infinity'), 5));
+    until timestamptz := least(started + interval '100 ms', (r.wait).until,
+        greatest(coalesce(least(r.deadline, r.timeout_at), 'infinity'), started + interval '5 ms'));
     ms float8;
 BEGIN
-    started := clock_timestamp();
-    PERFORM pg_sleep(asked_ms / 1000);
+    r.pacing := pgthrottle._sleep_and_watch(r.pacing, until, pgthrottle._sample_ms(r.wait));
     ms := pgthrottle._ms(clock_timestamp() - started);
     IF (r.wait).cause <> 'pause' THEN
         r.run.slept_ms := (r.run).slept_ms + ms;
@@ -62,7 +61,6 @@ BEGIN
         r.held := r.wait;
         r.held_ms := r.held_ms + ms;
     END IF;
-    r.pacing := pgthrottle._observe_rest(r.pacing, asked_ms, ms);
     RETURN r;
 END $$;
 
