@@ -98,7 +98,7 @@ def _together(lab: Lab, number: int, window: float, rate: float | None) -> Figur
 def _four_jobs(lab: Lab) -> Iterator[Trial]:
     rate = 0.75 * lab.capacity()
     for number, name in ((1, "one job"), (4, "four jobs")):
-        yield Trial("75% load", name, partial(_together, lab, number, 2 * lab.window, rate), True)
+        yield Trial("75% load", name, partial(_together, lab, number, 5 * lab.window, rate), True)
         yield Trial("idle", name, partial(_together, lab, number, lab.window / 2, None), True)
 
 

@@ -35,19 +35,28 @@ BEGIN
 END $$;
 
 -- Planning is one transaction, and long enough to build a queue on a busy server. It stops between
--- its parts to let that drain.
+-- its parts to let that drain. Jobs that start together stop for longer, and each for another time.
 CREATE OR REPLACE FUNCTION pgthrottle._breathe(o pgthrottle._options, timeout_at timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    c pgthrottle._census;
 BEGIN
-    IF o.pacing IS DISTINCT FROM 'classic' AND coalesce(timeout_at > clock_timestamp() + interval '2 s', true)
-        AND (pgthrottle._in_flight(NULL)).sessions > 4 THEN
-        PERFORM pg_sleep(least(o.max_sleep_ms, 80) / 1000);
+    IF o.pacing = 'classic' OR timeout_at < clock_timestamp() + interval '3 s'
+        OR (pgthrottle._in_flight(NULL)).sessions < 3 THEN
+        RETURN;
+    END IF;
+    c := pgthrottle._take_census(c);
+    IF (pgthrottle._in_flight(c)).sessions >= 3 THEN
+        PERFORM pg_sleep(least(o.max_sleep_ms,
+            80 + least(cardinality(c.jobs), 3) * (50 + abs(hashint4(pg_backend_pid()) % 100))) / 1000);
     END IF;
 END $$;
 
--- A sleep for the sake of live traffic takes samples more often.
-CREATE OR REPLACE FUNCTION pgthrottle._sample_ms(w pgthrottle._wait)
-RETURNS float8 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN w.cause = 'load' THEN 19.5 ELSE 100 END::float8 $$;
+-- A sleep for the sake of live traffic takes samples more often. They cost CPU, so jobs share that rate.
+CREATE OR REPLACE FUNCTION pgthrottle._sample_ms(w pgthrottle._wait, c pgthrottle._census)
+RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN w.cause = 'load' THEN 19.5 + 20 * coalesce(cardinality(c.jobs), 0) ELSE 100 END::float8
+$$;
 
 -- Called before the chunk commits, while the queue that it has caused is at its longest.
 CREATE OR REPLACE FUNCTION pgthrottle._observe_work(p pgthrottle._pacing, o pgthrottle._options)

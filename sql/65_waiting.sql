@@ -52,7 +52,7 @@ DECLARE
         greatest(coalesce(least(r.deadline, r.timeout_at), 'infinity'), started + interval '5 ms'));
     ms float8;
 BEGIN
-    r.pacing := pgthrottle._sleep_and_watch(r.pacing, until, pgthrottle._sample_ms(r.wait));
+    r.pacing := pgthrottle._sleep_and_watch(r.pacing, until, pgthrottle._sample_ms(r.wait, (r.pacing).census));
     ms := pgthrottle._ms(clock_timestamp() - started);
     IF (r.wait).cause <> 'pause' THEN
         r.run.slept_ms := (r.run).slept_ms + ms;
