@@ -57,10 +57,11 @@ def _no_default_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _ctrl_c_works():
-    """A shell starts background commands with SIGINT ignored, and children would inherit that."""
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+def _children_get_signals():
+    """Under nohup or in the background, signals are ignored, and children would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def _create_app_role(server):
