@@ -138,7 +138,7 @@ def _perform(server: Server, conn: Connection, audience: Audience) -> Outcome:
     rows = _fill_source(conn)
     audience.step(f"Installed pgthrottle as an ordinary role, and staged {rows:,} rows.")
 
-    rate = _LOAD * capacity(server, _DATABASE)
+    rate = _LOAD * capacity(server, _DATABASE, 2)
     audience.step(
         f"Measuring live traffic alone: {rate:,.0f} transactions a second, "
         f"{_LOAD:.0%} of what this machine can do."
