@@ -158,8 +158,8 @@ def test_quotes_tell_text_from_null():
     [
         ("", "empty"),
         ("\ufeff \n\n", "empty"),
-        (gzip.compress(b""), "empty"),
-        (gzip.compress(CLEAN.encode())[:-6], "truncated"),
+        (gzip.compress(b"", mtime=0), "empty"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "truncated"),
         (CLEAN + '4,a,"open\n5,b,c\n', "line 5: unclosed quote"),
         (CLEAN.replace("Zoë", '"Zoë'), "line 2: unclosed quote"),
         (CLEAN.encode("cp1252"), "line 2: byte 0xeb.*--encoding"),
