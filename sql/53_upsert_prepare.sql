@@ -39,9 +39,10 @@ BEGIN
     RETURN replace(statement, pgthrottle._marker(), concat_ws(' AND ', pgthrottle._between(w, s.lo, s.hi), also));
 END $$;
 
+-- The planner expects few rows, and would group them by sorting.
 CREATE OR REPLACE FUNCTION pgthrottle._hash_keys(
     r pgthrottle._runner, statement text, w pgthrottle._walk, s pgthrottle._span)
-RETURNS bigint LANGUAGE sql AS $$
+RETURNS bigint LANGUAGE sql SET enable_sort = off SET enable_hashagg = on AS $$
     SELECT n FROM pgthrottle._read(pgthrottle._for_span(statement, w, s), r.settings ->> 'search_path',
         keys => ARRAY[(r.run).job_id::text, (r.progress).buckets::text, (r.progress).first_xid]) AS t(n bigint)
 $$;
