@@ -49,6 +49,7 @@ CREATE TYPE pgthrottle._plan AS (
     rank_repeats   text,
     compare        text,
     compare_merged text,     -- set where both tables are indexed in the same order
+    all_new        text,     -- tells from a chunk's range of keys that the target has none of them
     foresee        text,     -- a dry run's check of the rows that it would write
     insert_rows    text,
     insert_span    text,

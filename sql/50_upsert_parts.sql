@@ -128,6 +128,24 @@ RETURNS text LANGUAGE sql STABLE AS $$
         AND 'pgthrottle_problem' <> ALL (pgthrottle._column_names(source))
 $$;
 
+-- For a source that is not walked in the key's order, but may be stored in it: whether the target
+-- has no row between a chunk's least and greatest key. NULL where the key's index cannot tell.
+-- count(*) keeps the planner from seeking min and max through an index over the whole source.
+CREATE OR REPLACE FUNCTION pgthrottle._vacancy(target regclass, index regclass, keyed_rows text, extremes text)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format(
+        'SELECT NOT EXISTS (SELECT FROM %1$s t
+                WHERE t.%2$s%3$s OPERATOR(pg_catalog.>=) chunk.lo AND t.%2$s%3$s OPERATOR(pg_catalog.<=) chunk.hi),
+            chunk.extremes
+         FROM (SELECT pg_catalog.min(pgthrottle_k1%3$s), pg_catalog.max(pgthrottle_k1%3$s), ARRAY[%4$s]::bigint[]
+               FROM %5$s WHERE pgthrottle_fault IS NULL HAVING count(*) > 0) chunk(lo, hi, extremes)',
+        pgthrottle._qualified(target), expression,
+        '::' || pgthrottle._type_name(type) || pgthrottle._collate(collation_oid), extremes, keyed_rows)
+    FROM pgthrottle._unique_keys(target) k, pgthrottle._key_parts(index)
+    WHERE k.index = _vacancy.index AND k.walkable AND n = 1 AND NOT row_security_active(target)
+        AND type = ANY ('{int2,int4,int8,numeric,text,varchar,date,timestamp,timestamptz}'::regtype[])
+$$;
+
 -- Sequences that feed written integer columns.
 CREATE OR REPLACE FUNCTION pgthrottle._sequences(target regclass, names text[])
 RETURNS TABLE (name text, sequence oid, rising boolean) LANGUAGE sql STABLE AS $$

@@ -137,6 +137,7 @@ DECLARE
     source regclass := d.source;
     target regclass := d.target;
     rows text := pgthrottle._addressed_rows(p.reader, source, target, names);
+    keyed_rows text := pgthrottle._keyed_rows(p.reader, source, target, index, names);
     same_row text := pgthrottle._same_row(target, index);
     lookup text := pgthrottle._lookup(target, index, changeable) || ' ON true';
     extremes text;
@@ -151,11 +152,11 @@ BEGIN
             pg_catalog.array_agg(t.pgthrottle_tid) %1$s, pg_catalog.array_agg(t.pgthrottle_rel) %1$s, ARRAY[%2$s]::bigint[]
          FROM %3$s LEFT JOIN %4$s
          WHERE coalesce(v.pgthrottle_fault, CASE WHEN t.pgthrottle_tid IS NULL THEN true ELSE %5$s END)',
-        'FILTER (WHERE t.pgthrottle_tid IS NOT NULL)', extremes,
-        pgthrottle._keyed_rows(p.reader, source, target, index, names), lookup,
+        'FILTER (WHERE t.pgthrottle_tid IS NOT NULL)', extremes, keyed_rows, lookup,
         (SELECT pgthrottle._differ(array_agg(format('t.%I', name)), array_agg(format('v.%I', name)), array_agg(base))
          FROM pgthrottle._pairs(source, target, changeable)));
     p.compare_merged := replace(p.compare, lookup, pgthrottle._merge_join(p.walk, source, target, index, changeable));
+    p.all_new := CASE WHEN p.compare_merged IS NULL THEN pgthrottle._vacancy(target, index, keyed_rows, extremes) END;
     p.insert_rows := format('INSERT INTO %1$s (%2$s) OVERRIDING SYSTEM VALUE SELECT %2$s FROM %3$s',
         d.target, pgthrottle._names(names), rows);
     p.update_rows := format('UPDATE %s t SET %s FROM %s WHERE %s', d.target,

@@ -137,6 +137,7 @@ DECLARE
     overlap bigint := pgthrottle._overlap(r, s);
     loser_tids tid[];
     loser_rels oid[];
+    range record;
     c record;
     inserted bigint;
     updated bigint;
@@ -149,9 +150,19 @@ BEGIN
             '', ARRAY[s.lo[1], s.hi[1]]::tid[], ARRAY[s.lo[2], s.hi[2]]::oid[], ARRAY[(r.run).job_id::text])
                 AS t(tids tid[], rels oid[]);
     END IF;
-    IF overlap = 0 AND p.sequences IS NULL AND NOT p.skips_inserts AND NOT r.dry THEN
-        RETURN pgthrottle._insert_chunk(r, s);
-    ELSIF overlap < 2 * s.rows THEN
+    IF NOT p.skips_inserts AND NOT r.dry AND loser_tids IS NULL THEN
+        IF overlap = 0 AND p.sequences IS NULL THEN
+            RETURN pgthrottle._insert_chunk(r, s);
+        ELSIF p.all_new IS NOT NULL AND s.rows >= 200 AND 2 * (r.run).inserted > (r.run).rows_read THEN
+            -- The question costs a read of the chunk, so it is asked only while most rows are new.
+            SELECT * INTO range FROM pgthrottle._read(pgthrottle._for_span(p.all_new, p.walk, s), path)
+                AS t(vacant boolean, extremes bigint[]);
+            IF range.vacant THEN
+                RETURN pgthrottle._pass_sequences(pgthrottle._insert_chunk(r, s), range.extremes);
+            END IF;
+        END IF;
+    END IF;
+    IF overlap < 2 * s.rows THEN
         SELECT * INTO c FROM pgthrottle._read_merged(pgthrottle._for_span(p.compare_merged, p.walk, s), path)
             AS t(new_tids tid[], new_rels oid[], tids tid[], rels oid[], target_tids tid[], target_rels oid[],
                 extremes bigint[]);
