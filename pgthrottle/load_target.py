@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pgthrottle.database import Connection, query, value
-from pgthrottle.errors import Refused
+from pgthrottle.errors import Refused, translated
 from pgthrottle.options import as_list
 from pgthrottle.readers import Column, Kind
 
@@ -101,9 +101,10 @@ def read_target(conn: Connection, target: str, options: Mapping[str, Any]) -> Ta
     sorted_by = {name: match["type"] for name, match in _names(options.get("order_by") or "")}
     chosen = as_list(options.get("columns"))
     columns, types = [], {}
-    for name, sql_type, category, base, generated, serial, keyed, inner in query(
-        conn, _COLUMNS, [oid] * 3
-    ):
+    with translated(), conn.transaction():
+        query(conn, "SET LOCAL jit = off")  # The estimates are far too high.
+        described = query(conn, _COLUMNS, [oid] * 3)
+    for name, sql_type, category, base, generated, serial, keyed, inner in described:
         if name in (LINE, PROBLEM):
             raise Refused(
                 f"{target} has a column {name}, a name that a load needs for itself",

@@ -3,6 +3,7 @@
 -- Routines that the outside calls pin search_path, and their helpers inherit that. Statements
 -- that write run under the job's own path, for the sake of triggers and the user's fragments, so
 -- they qualify every name of ours. A SET clause undoes set_config() when its function returns.
+-- They also turn JIT off: a poor estimate would have a trivial statement compiled for 0.2 s.
 
 CREATE OR REPLACE FUNCTION pgthrottle._settings()
 RETURNS jsonb LANGUAGE sql STABLE AS $$
@@ -19,7 +20,7 @@ CREATE OR REPLACE FUNCTION pgthrottle._adopt(settings jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config(key, value, true)
-    FROM jsonb_each_text(settings - 'search_path' || '{"lock_timeout": "5ms", "jit": "off",
+    FROM jsonb_each_text(settings - 'search_path' || '{"lock_timeout": "5ms",
         "max_parallel_workers_per_gather": "0", "extra_float_digits": "3",
         "standard_conforming_strings": "on"}')
     WHERE current_setting(key) <> value;

@@ -109,7 +109,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._match(source regclass, target regclass, given_key text[], given_columns text[])
 RETURNS TABLE (key text[], columns text[], key_index regclass)
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     in_source text[] := pgthrottle._column_names(source);
     writable text[] := ARRAY(SELECT name FROM pgthrottle._columns(target) WHERE NOT generated);

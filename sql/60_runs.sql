@@ -62,7 +62,7 @@ DECLARE
     n pgthrottle._run := r.run;
     checkpoint jsonb := pgthrottle._stored(r.progress);
     learnt jsonb := pgthrottle._stored(r.pacing);
-    place tid := r.version;
+    place tid := coalesce(r.version, pgthrottle._locate_run(n.job_id, n.run));
 BEGIN
     FOR attempt IN 1..2 LOOP
         UPDATE pgthrottle._my_run

@@ -137,7 +137,8 @@ END $$;
 
 -- The SET clause ends a chunk's short lock timeout before its COMMIT, where a trigger's NOTIFY waits for a lock.
 CREATE OR REPLACE FUNCTION pgthrottle._turn(r pgthrottle._runner)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 SET jit = off AS $$
 DECLARE
     f pgthrottle._failure;
     context text;

@@ -130,7 +130,7 @@ $$;
 
 -- Decides whether a tick has work, and for how long.
 CREATE OR REPLACE FUNCTION pgthrottle._launch_tick(job text, starts boolean)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     j pgthrottle._my_job;
     now timestamptz := clock_timestamp();
@@ -166,7 +166,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION pgthrottle._try_tick(job text, starts boolean)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     r pgthrottle._runner;
     j pgthrottle._my_job;

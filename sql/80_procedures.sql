@@ -2,7 +2,7 @@
 
 CREATE OR REPLACE FUNCTION pgthrottle._accept(job text, dry boolean, restart boolean, schedule text,
     d pgthrottle._definition, o pgthrottle._options, settings jsonb)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     saved record;
     r pgthrottle._runner;
@@ -122,7 +122,7 @@ COMMENT ON PROCEDURE pgthrottle.throttled_delete IS
     'DELETE FROM target WHERE filter, or a move to archive_to, in paced, committed chunks.';
 
 CREATE OR REPLACE FUNCTION pgthrottle._accept_saved(job text, max_runtime interval, resume_only boolean)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     o pgthrottle._options;
     detail text;

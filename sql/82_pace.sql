@@ -2,7 +2,7 @@
 
 CREATE OR REPLACE FUNCTION pgthrottle._accept_pace(
     job text, rows bigint, work_ms float8, o pgthrottle._options, began timestamptz, stack text, settings jsonb)
-RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS pgthrottle._runner LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     arrived timestamptz := clock_timestamp();
     given jsonb := pgthrottle._stored(o);
