@@ -120,7 +120,7 @@ class Copier:
         loop = None
         for piece in self._unstaged(stream):
             if waiting and piece.columns != waiting[0].columns:
-                loop = self._write(waiting, loop)
+                loop = self._write(waiting)
             if not piece.data:
                 self.staging.append(piece.columns, b"", piece.checkpoint)
                 self.on_header()
@@ -128,10 +128,10 @@ class Copier:
                 return replace(loop, state="interrupted", rows_read=0, pid=None)
             else:
                 waiting.append(piece)
-                if sum(len(each.data) for each in waiting) >= self._goal:
-                    loop = self._write(waiting, loop)
+                if sum(len(each.data) for each in waiting) + len(piece.data) / 2 >= self._goal:
+                    loop = self._write(waiting)
         if waiting:
-            self._write(waiting, loop)
+            self._write(waiting)
         self.source.check_unchanged()
         self.staging.append([], b"", self.staging.checkpoint | {"complete": True})
         self.staging.end_loop()
@@ -157,7 +157,7 @@ class Copier:
         if batches < saved.get("batches", 0):
             raise _Differs
 
-    def _write(self, pieces: list[_Piece], before: Status | None) -> Status:
+    def _write(self, pieces: list[_Piece]) -> Status:
         """Commit the pieces as one paced chunk, empty the list, and return the load's status."""
         last, data = pieces[-1], b"".join(piece.data for piece in pieces)
         self._paced_append(last, data, sum(piece.rows for piece in pieces))
@@ -172,9 +172,9 @@ class Copier:
             percent=min(100.0, 100 * self.source.stream.tell() / size) if size else None,
         )
         # Pacing a chunk costs about as much as copying one batch, but short chunks hurt live
-        # traffic least. So they grow only while the server asks for no sleep.
-        slept = now.slept_ms != (before.slept_ms if before else 0)
-        self._goal = 0 if slept else min(2 * len(data), _MAX_CHUNK_BYTES)
+        # traffic least. The server knows how long they may be.
+        room = value(self.staging.conn, "SELECT pgthrottle._loop_room(%s)", [self.staging.loop])
+        self._goal = min(int((room or 0) * len(data)), _MAX_CHUNK_BYTES)
         if self.on_progress:
             self.on_progress(now)
         return now

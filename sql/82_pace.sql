@@ -96,6 +96,20 @@ END $$;
 COMMENT ON PROCEDURE pgthrottle.pace IS
     'For a loop of your own: commits, times the work since the last call, and waits as a job would.';
 
+-- How many times as large as its last chunk a loop's next may be, to last as long as a job's would.
+CREATE OR REPLACE FUNCTION pgthrottle._loop_room(job text)
+RETURNS float8 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT CASE WHEN c.sleep_ms > 0 THEN 0 ELSE least(2, pgthrottle._goal_ms(
+            jsonb_populate_record(NULL::pgthrottle._model, r.pacing -> 'model'), (j.options ->> 'target_ms')::float8)
+            / greatest(c.work_ms, 0.01)) END
+        FROM pgthrottle._my_job j
+        JOIN pgthrottle._my_run r ON r.job_id = j.id
+        JOIN pgthrottle._my_chunk c ON (c.job_id, c.run, c.chunk) = (r.job_id, r.run, r.chunks)
+        WHERE j.name = job AND NOT j.dry ORDER BY r.run DESC LIMIT 1);
+END $$;
+
 CREATE OR REPLACE FUNCTION pgthrottle.finish(name text)
 RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT pgthrottle._close_run(j, dropped => false) FROM pgthrottle._my_job j
