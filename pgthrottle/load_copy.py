@@ -128,6 +128,7 @@ class Copier:
                 return replace(loop, state="interrupted", rows_read=0, pid=None)
             else:
                 waiting.append(piece)
+                # To the nearest batch: always rounding up would double the smallest chunks.
                 if sum(len(each.data) for each in waiting) + len(piece.data) / 2 >= self._goal:
                     loop = self._write(waiting)
         if waiting:
